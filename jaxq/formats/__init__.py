@@ -1,0 +1,1 @@
+"""Formats as data, and the arithmetic that every back end shares."""

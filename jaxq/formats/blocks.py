@@ -1,0 +1,125 @@
+"""Quantization of a tile, written once for the reference, our kernels and users' kernels.
+
+Arrays are [..., rows, columns]. E8M0 scales are `uint8` here, since Triton has no such type.
+
+`outer` is an f32 scale that was settled outside the tile, shaped to broadcast against its scales: the
+global scale of a two-level format, else the scale itself. Formats with `has_outer_scale` need it.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.formats import nibbles, scales
+from jaxq.formats.bits import INFINITY, infinity_to_nan, magnitude
+from jaxq.formats.format import E2M1, E5M2, E8M0, Format
+from jaxq.formats.minifloat import round_stochastically
+from jaxq.formats.primitives import Primitives
+
+WITHIN_BLOCK = (-3, -1)
+
+
+def quantize(
+    x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, format: Format, primitives: Primitives
+) -> tuple[jax.Array, jax.Array]:
+    """The codes, packed, and the scales."""
+    codes, block_scales = _encode(x, _spread(outer), noise, format, primitives)
+    codes = join(codes, x.shape)
+    return nibbles.pack(codes) if format.element == E2M1 else codes, block_scales.squeeze(WITHIN_BLOCK)
+
+
+def dequantize(
+    codes: jax.Array,
+    block_scales: jax.Array,
+    global_scale: jax.Array | None,
+    format: Format,
+    dtype: np.dtype[Any],
+    primitives: Primitives,
+) -> jax.Array:
+    if format.element == E2M1:
+        codes = nibbles.unpack(codes)
+    multiplier = scales.multiplier(
+        jnp.expand_dims(block_scales, WITHIN_BLOCK), _spread(global_scale), format, primitives
+    )
+    values = split(_code_values(codes, format, primitives), format.block)
+    decoded = primitives.narrow(join(primitives.multiply(values, multiplier), codes.shape), dtype)
+    if format.element == E5M2:  # Stored codes may be infinite, and must not saturate.
+        infinite = join(magnitude(values) == INFINITY, codes.shape)
+        return jnp.where(infinite, decoded * jnp.inf, decoded)
+    return decoded
+
+
+def fake_quantize(
+    x: jax.Array,
+    outer: jax.Array | None,
+    noise: jax.Array | None,
+    format: Format,
+    dtype: np.dtype[Any],
+    primitives: Primitives,
+) -> jax.Array:
+    """`dequantize` of `quantize`, without the packing."""
+    outer = _spread(outer)
+    codes, block_scales = _encode(x, outer, noise, format, primitives)
+    multiplier = scales.multiplier(block_scales, outer if format.two_level else None, format, primitives)
+    values = primitives.multiply(_code_values(codes, format, primitives), multiplier)
+    return primitives.narrow(join(values, x.shape), dtype)
+
+
+def outer_scale(x: jax.Array, format: Format, primitives: Primitives) -> jax.Array:
+    """The scale of x as a whole or, for a per-row format, of each row. It has x's rank."""
+    amax = scales.amax(primitives.widen(x), None if format.has_outer_scale else (-1,), finite_only=format.two_level)
+    return scales.f32_scale(amax, format, primitives)
+
+
+def split(x: jax.Array, block: tuple[int | None, int | None]) -> jax.Array:
+    """[..., rows, columns] to [..., blocks down, rows, blocks across, columns], padding edge blocks with zeros."""
+    *leading, rows, columns = x.shape
+    height, width = max(1, min(block[0] or 1, rows)), max(1, min(block[1] or columns, columns))
+    down, across = -(-rows // height), 1 if block[1] is None else -(-columns // width)
+    if (down * height, across * width) != (rows, columns):
+        x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, down * height - rows), (0, across * width - columns)])
+    return x.reshape(*leading, down, height, across, width)
+
+
+def join(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The inverse of `split`."""
+    *leading, down, height, across, width = blocks.shape
+    padded = blocks.reshape(*leading, down * height, across * width)
+    return padded if padded.shape == shape else padded[..., : shape[-2], : shape[-1]]
+
+
+def _spread(per_block: jax.Array | None) -> jax.Array | None:
+    return None if per_block is None else jnp.expand_dims(per_block, WITHIN_BLOCK)
+
+
+def _encode(
+    x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, format: Format, primitives: Primitives
+) -> tuple[jax.Array, jax.Array]:
+    """Unpacked codes and their scales, both in `split`'s shape."""
+    values = split(primitives.widen(x), format.block)
+    amax = scales.amax(values, axis=WITHIN_BLOCK)
+    if format.scale_dtype == E8M0:
+        block_scales = scales.e8m0_scale(amax, format)
+        scaled = primitives.multiply(scales.e8m0_reciprocal(block_scales), values)
+    elif outer is None:
+        block_scales = scales.f32_scale(amax, format, primitives)
+        scaled = primitives.divide_by_scale(values, block_scales, bounded=False)
+    elif format.two_level:
+        block_scales = scales.e4m3_scale(amax, outer, format, primitives)
+        divisor = scales.multiplier(block_scales, outer, format, primitives)
+        scaled = primitives.divide_by_scale(values, divisor, bounded=format.element != E2M1)
+    else:  # This scale may not have seen the values, so it cannot carry their infinities.
+        block_scales = outer
+        scaled = primitives.divide_by_scale(infinity_to_nan(values), outer, bounded=True)
+    if noise is not None:
+        scaled = round_stochastically(scaled, split(noise, format.block), format.element)
+    if format.element != E2M1:
+        return primitives.narrow(scaled, format.element), block_scales
+    # The sign comes from the value, since an overflowing quotient may be NaN. A spoiled block has none.
+    return nibbles.encode_e2m1(scaled) | nibbles.e2m1_sign(values, keep=amax < INFINITY), block_scales
+
+
+def _code_values(codes: jax.Array, format: Format, primitives: Primitives) -> jax.Array:
+    return nibbles.decode_e2m1(codes) if format.element == E2M1 else primitives.widen(codes)

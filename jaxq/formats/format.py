@@ -1,0 +1,134 @@
+"""The table of formats."""
+
+import dataclasses
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2 = np.dtype(ml_dtypes.float8_e5m2)
+E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+BF16 = np.dtype(ml_dtypes.bfloat16)
+F16 = np.dtype(np.float16)
+F32 = np.dtype(np.float32)
+
+WIDE_DTYPES = (F32, F16, BF16)
+FP8_DTYPES = (E4M3, E5M2)
+RULES = {F32: ("amax",), E4M3: ("two_level",), E8M0: ("floor", "ceil", "rceil", "even")}
+
+
+def largest(dtype: np.dtype[Any]) -> float:
+    """The largest finite value of a floating-point type."""
+    return float(ml_dtypes.finfo(dtype).max)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How values are stored: `value = code * (scale * global_scale)`.
+
+    Attributes:
+        name: For messages and tables.
+        element: The codes' type: E4M3, E5M2 or E2M1.
+        block: The (rows, columns) that share a scale. `(1, None)` is a row and `(None, None)` the tensor.
+        scale_dtype: f32, E8M0, or E4M3 under an f32 global scale.
+        rule: How a block's largest magnitude becomes its scale.
+        amax_floor: A block's largest magnitude counts as at least this.
+    """
+
+    name: str
+    element: np.dtype[Any]
+    block: tuple[int | None, int | None]
+    scale_dtype: np.dtype[Any]
+    rule: str
+    amax_floor: float = 0.0
+
+    def __post_init__(self) -> None:
+        # A format is a static argument of jit, so equal formats must hash alike.
+        object.__setattr__(self, "element", np.dtype(self.element))
+        object.__setattr__(self, "scale_dtype", np.dtype(self.scale_dtype))
+        object.__setattr__(self, "block", tuple(self.block))
+        if self.element not in (*FP8_DTYPES, E2M1):
+            raise ValueError(f"element is {self.element}; use {E4M3}, {E5M2} or {E2M1}")
+        if self.scale_dtype not in RULES:
+            raise ValueError(f"scale_dtype is {self.scale_dtype}; use {F32}, {E8M0} or {E4M3}")
+        if self.rule not in RULES[self.scale_dtype]:
+            choices = ", ".join(RULES[self.scale_dtype])
+            raise ValueError(
+                f"rule {self.rule!r} does not make the {self.scale_dtype} scales of {self.name}; use one of: {choices}"
+            )
+        sized = len(self.block) == 2 and all(isinstance(size, int) and size > 0 for size in self.block)
+        if not sized and not (self.block in ((1, None), (None, None)) and self.scale_dtype == F32):
+            raise ValueError(
+                f"block is {self.block}; use two positive integers or, with f32 scales, (1, None) or (None, None)"
+            )
+        if self.element == E2M1 and not sized:
+            raise ValueError(f"block is {self.block}; 4-bit codes need a block of two positive integers")
+        if not 0 <= self.amax_floor < math.inf:
+            raise ValueError(f"amax_floor is {self.amax_floor}; use a finite number, 0 or more")
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 2 if self.element == E2M1 else 1
+
+    @property
+    def codes_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8) if self.element == E2M1 else self.element
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.block == (None, None)
+
+    @property
+    def two_level(self) -> bool:
+        return self.rule == "two_level"
+
+    @property
+    def has_outer_scale(self) -> bool:
+        """Whether one f32 covers the whole tensor, as its only scale or as its global scale."""
+        return self.per_tensor or self.two_level
+
+    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the scales of an array: one for each block, partial ones included."""
+        if self.per_tensor:
+            return (1,) * len(shape)
+        block = ((1,) * len(shape) + self.block)[-len(shape) :]
+        return tuple(1 if size is None else -(-length // size) for length, size in zip(shape, block, strict=True))
+
+
+FORMATS = {
+    row.name: row
+    for row in (
+        Format("fp8", E4M3, (None, None), F32, "amax"),
+        Format("fp8_e5m2", E5M2, (None, None), F32, "amax"),
+        Format("fp8_row", E4M3, (1, None), F32, "amax"),
+        Format("fp8_1x128", E4M3, (1, 128), F32, "amax"),
+        Format("fp8_128x128", E4M3, (128, 128), F32, "amax"),
+        Format("fp8_32x32", E4M3, (32, 32), E8M0, "rceil"),
+        Format("mxfp8", E4M3, (1, 32), E8M0, "rceil"),
+        Format("mxfp8_e5m2", E5M2, (1, 32), E8M0, "rceil"),
+        Format("mxfp4", E2M1, (1, 32), E8M0, "even"),
+        Format("nvfp4", E2M1, (1, 16), E4M3, "two_level"),
+    )
+}
+
+# DeepSeek V4.1's activations.
+ACTIVATION_FORMAT = dataclasses.replace(FORMATS["mxfp8"], name="act_qdq", amax_floor=1e-4)
+
+
+def format_names() -> tuple[str, ...]:
+    """The names that `get_format` knows."""
+    return tuple(FORMATS)
+
+
+def get_format(format: str | Format) -> Format:
+    """The format of that name. A `Format` is returned as it is."""
+    if isinstance(format, Format):
+        return format
+    if not isinstance(format, str):
+        raise TypeError(f"format is {format!r}; pass a name such as 'mxfp8', or a jaxq.Format")
+    if format not in FORMATS:
+        raise ValueError(f"unknown format {format!r}; use one of: {', '.join(FORMATS)}")
+    return FORMATS[format]

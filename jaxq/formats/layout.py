@@ -1,0 +1,41 @@
+"""The 128x4 scale layout that Blackwell's tensor cores, flashinfer and cuBLAS read."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def swizzle_scales(scales: ArrayLike) -> jax.Array:
+    """One-byte scales [..., rows, columns] to [..., bytes] in the 128x4 layout, padded with zero bytes."""
+    scales = _one_byte(scales)
+    if scales.ndim < 2:
+        raise ValueError(f"scales have shape {scales.shape}; the 128x4 layout needs rows and columns")
+    *leading, rows, columns = scales.shape
+    padded = jnp.pad(scales.view(jnp.uint8), [(0, 0)] * len(leading) + [(0, -rows % 128), (0, -columns % 4)])
+    down, across = _tiles(rows, columns)
+    tiles = padded.reshape(*leading, down, 4, 32, across, 4).swapaxes(-4, -2)
+    return tiles.reshape(*leading, down * across * 512).view(scales.dtype)
+
+
+def unswizzle_scales(swizzled: ArrayLike, rows: int, columns: int) -> jax.Array:
+    """The inverse of `swizzle_scales`: [..., bytes] to [..., rows, columns]."""
+    swizzled = _one_byte(swizzled)
+    down, across = _tiles(rows, columns)
+    if min(rows, columns) < 0 or swizzled.shape[-1:] != (down * across * 512,):
+        raise ValueError(
+            f"got shape {swizzled.shape}, but {rows}x{columns} scales take {down * across * 512} bytes on the last axis"
+        )
+    leading = swizzled.shape[:-1]
+    tiles = swizzled.view(jnp.uint8).reshape(*leading, down, across, 32, 4, 4).swapaxes(-4, -2)
+    return tiles.reshape(*leading, down * 128, across * 4)[..., :rows, :columns].view(swizzled.dtype)
+
+
+def _tiles(rows: int, columns: int) -> tuple[int, int]:
+    return -(-rows // 128), -(-columns // 4)
+
+
+def _one_byte(scales: ArrayLike) -> jax.Array:
+    scales = jnp.asarray(scales)
+    if scales.dtype.itemsize != 1:
+        raise TypeError(f"scales are {scales.dtype}; the 128x4 layout holds one-byte scales: E8M0, E4M3 or uint8")
+    return scales

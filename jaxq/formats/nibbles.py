@@ -1,0 +1,54 @@
+"""4-bit codes: E2M1 casts, which Hopper has no instruction for, codebooks, and packing."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.formats.bits import bits_of, from_bits, to_bits
+
+_WHOLE = 2.0**23  # Adding this rounds to an integer, ties to even, and leaves it in the low bits.
+
+
+def encode_e2m1(x: jax.Array) -> jax.Array:
+    """The int32 codes of |x|: nearest even, saturating, NaN too."""
+    size = jnp.abs(x)
+    # The code is a concave function of the size: the least of three lines, and of 7.
+    halves, ones, twos = (to_bits(size * slope + (_WHOLE + offset)) for slope, offset in ((2, 0), (1, 2), (0.5, 4)))
+    code = jnp.minimum(jnp.minimum(halves, ones), jnp.minimum(twos, bits_of(_WHOLE + 7)))
+    return code & 7
+
+
+def e2m1_sign(x: jax.Array, *, keep: jax.Array) -> jax.Array:
+    return (to_bits(x) >> 28) & jnp.where(keep, np.int32(8), np.int32(0))
+
+
+def decode_e2m1(codes: jax.Array) -> jax.Array:
+    """int32 codes to f32."""
+    size, half = codes & 7, bits_of(0.5)
+    return from_bits(jnp.where(size < 2, size * half, (size << 22) + half) | ((codes & 8) << 28))
+
+
+def bucketize(x: jax.Array, bounds: Sequence[jax.Array]) -> jax.Array:
+    """How many of 2**n - 1 ascending bounds lie strictly below x, by a binary search without gathers."""
+    code = jnp.zeros(x.shape, jnp.int32)
+    while bounds:
+        middle = len(bounds) // 2
+        above = x > bounds[middle]
+        code = jnp.where(above, code | (middle + 1), code)
+        bounds = [jnp.where(above, high, low) for low, high in zip(bounds[:middle], bounds[middle + 1 :], strict=True)]
+    return code
+
+
+def pack(codes: jax.Array) -> jax.Array:
+    """int32 [..., 2n] to uint8 [..., n], the even index in the low nibble."""
+    pairs = codes.reshape(*codes.shape[:-1], codes.shape[-1] // 2, 2)
+    even, odd = jnp.unstack(pairs, axis=-1)
+    return (even + odd * 16).astype(jnp.uint8)
+
+
+def unpack(packed: jax.Array) -> jax.Array:
+    """uint8 [..., n] to int32 [..., 2n]."""
+    wide = packed.astype(jnp.int32)
+    return jnp.stack([wide & 15, wide >> 4], axis=-1).reshape(*packed.shape[:-1], 2 * packed.shape[-1])

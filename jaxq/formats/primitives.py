@@ -1,0 +1,38 @@
+"""The few operations whose implementation, though never whose result, differs by back end."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.formats import ieee, minifloat
+
+Binary = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Primitives:
+    """Correctly rounded operations on f32, subnormals included.
+
+    Attributes:
+        widen: A narrower float as f32.
+        narrow: f32 to the nearest value of a type, saturating.
+        multiply: A product whose first factor has at most four significant bits.
+        divide: Any quotient.
+        divide_by_scale: Finite values over a positive divisor that many of them share. A quotient far outside
+            FP8's range need only stay outside it, with its sign; unless `bounded`, it may also be NaN.
+    """
+
+    widen: Callable[[jax.Array], jax.Array]
+    narrow: Callable[[jax.Array, np.dtype[Any]], jax.Array]
+    multiply: Binary
+    divide: Binary
+    divide_by_scale: Callable[..., jax.Array]
+
+
+# Right under XLA, in the Pallas interpreter and through Triton.
+PORTABLE = Primitives(
+    minifloat.widen, minifloat.narrow, ieee.multiply, ieee.divide, lambda x, scale, *, bounded: ieee.divide(x, scale)
+)

@@ -1,0 +1,99 @@
+"""The quantized array."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxq.formats.format import BF16, E8M0, F32, Format, get_format
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class QArray:
+    """Codes with their scales: a pytree, and a constant to autodiff.
+
+    Attributes:
+        codes: FP8, or `uint8` holding two 4-bit codes with the even index in the low nibble.
+        scales: One for each block, row-major, with the rank of `codes`. A stack of per-tensor arrays has
+            one for each member.
+        global_scale: None, or f32 whose shape is that of some leading axes: a scalar, or one for each expert.
+        format: What the codes and scales mean.
+        source_dtype: The type that was quantized, and that `dequantize` returns by default.
+    """
+
+    codes: jax.Array
+    scales: jax.Array
+    global_scale: jax.Array | None
+    format: Format = dataclasses.field(metadata={"static": True})
+    source_dtype: np.dtype[Any] = dataclasses.field(default=BF16, metadata={"static": True})
+
+    @classmethod
+    def from_parts(
+        cls, codes: ArrayLike, scales: ArrayLike, format: str | Format, *, global_scale: ArrayLike | None = None
+    ) -> Self:
+        """Checks and wraps stored tensors. E8M0 scales may be `uint8`, and a per-tensor scale a scalar."""
+        format = get_format(format)
+        codes, scales = jnp.asarray(codes), jnp.asarray(scales)
+        if format.scale_dtype == E8M0 and scales.dtype == jnp.uint8:
+            scales = scales.view(E8M0)
+        if format.per_tensor and scales.size == 1:
+            scales = scales.reshape((1,) * codes.ndim)
+        if format.per_tensor and scales.weak_type:
+            scales = scales.astype(F32)
+        if global_scale is not None:
+            global_scale = jnp.asarray(global_scale, F32 if isinstance(global_scale, int | float) else None)
+            while global_scale.shape[-1:] == (1,) and global_scale.shape != codes.shape[:-1][: global_scale.ndim]:
+                global_scale = global_scale[..., 0]
+        q = cls(codes, scales, global_scale, format)
+        q.check()
+        return q
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the values, which for 4-bit formats is not that of `codes`."""
+        *leading, width = self.codes.shape
+        return (*leading, width * self.format.codes_per_byte)
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def check(self) -> None:
+        """Raises unless the parts fit each other. JAX rebuilds pytrees from any leaves, so ops call this."""
+        name = self.format.name
+        if self.codes.dtype != self.format.codes_dtype:
+            raise TypeError(
+                f"codes are {self.codes.dtype}, but {name} stores {self.format.codes_dtype}; view them as that"
+            )
+        if self.scales.dtype != self.format.scale_dtype:
+            raise TypeError(
+                f"scales are {self.scales.dtype}, but {name} stores {self.format.scale_dtype}; convert them"
+            )
+        if self.ndim == 0:
+            raise ValueError("codes are a scalar; a QArray has at least one axis")
+        expected = self.format.scales_shape(self.shape)
+        stacked = [self.shape[:axes] + expected[axes:] for axes in range(self.ndim)] if self.format.per_tensor else []
+        if self.scales.shape not in (expected, *stacked):
+            raise ValueError(
+                f"scales have shape {self.scales.shape}, but {name} values of shape {self.shape} need {expected}"
+            )
+        if self.global_scale is None:
+            return
+        if self.global_scale.dtype != F32:
+            raise TypeError(f"global_scale is {self.global_scale.dtype}; convert it to float32")
+        if not self.format.two_level:
+            raise ValueError(f"{name} has no global scale; leave global_scale out")
+        if self.global_scale.shape != self.shape[:-1][: self.global_scale.ndim]:
+            raise ValueError(
+                f"global_scale has shape {self.global_scale.shape}; "
+                f"it must be a scalar or match leading axes of {self.shape}"
+            )
