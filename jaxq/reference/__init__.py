@@ -1,0 +1,11 @@
+"""Each op's definition in jax.numpy, which is also the "xla" back end.
+
+Kernels take the same arguments as the function of their name here.
+"""
+
+from jaxq.reference.linear import linear
+from jaxq.reference.quantize import amax, dequantize, fake_quantize, outer_scale, quantize
+from jaxq.reference.rmsquant import rmsquant
+from jaxq.reference.swiglu import swiglu_qdq
+
+__all__ = ["amax", "dequantize", "fake_quantize", "linear", "outer_scale", "quantize", "rmsquant", "swiglu_qdq"]
