@@ -1,0 +1,22 @@
+"""Pallas kernels lowered through Triton."""
+
+from jaxq.kernels.device import Device
+from jaxq.kernels.kernel import Kernel
+from jaxq.kernels.triton import amax, matmul, quantize, rmsquant, swiglu
+
+KERNELS = {
+    "amax": Kernel(amax.amax),
+    "outer_scale": Kernel(amax.outer_scale),
+    "quantize": Kernel(quantize.quantize, quantize.cannot_run),
+    "dequantize": Kernel(quantize.dequantize, quantize.cannot_run),
+    "fake_quantize": Kernel(quantize.fake_quantize, quantize.cannot_run),
+    "swiglu_qdq": Kernel(swiglu.swiglu_qdq),
+    "rmsquant": Kernel(rmsquant.rmsquant, rmsquant.cannot_run),
+    "linear": Kernel(matmul.linear, matmul.cannot_run),
+}
+
+
+def cannot_run_on(device: Device) -> str | None:
+    if not device.interprets and (device.capability is None or device.capability < (8, 9)):
+        return f"needs an NVIDIA GPU with FP8 (compute capability 8.9 or later), not {device.name}"
+    return None

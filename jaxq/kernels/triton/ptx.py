@@ -1,0 +1,65 @@
+"""The tile primitives as NVIDIA instructions. They give the portable primitives' bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import triton as plgpu
+
+from jaxq.formats.bits import BIAS, FRACTION_BITS, bits_of, from_bits, to_bits
+from jaxq.formats.format import F32, FP8_DTYPES, largest
+from jaxq.formats.primitives import PORTABLE, Primitives
+from jaxq.kernels.device import Device
+
+
+def _asm(code: str, *args: jax.Array) -> jax.Array:
+    args = tuple(jnp.broadcast_arrays(*args))
+    result = jax.ShapeDtypeStruct(args[0].shape, F32)
+    return plgpu.elementwise_inline_asm(
+        code, args=args, constraints="=f" + ",f" * len(args), pack=1, result_shape_dtypes=[result]
+    )[0]
+
+
+def _clip(x: jax.Array, bound: float) -> jax.Array:
+    """To [-bound, bound] in one instruction, keeping NaN."""
+    return _asm(f"min.NaN.xorsign.abs.f32 $0, $1, 0f{bits_of(bound):08X};", x)
+
+
+def _narrow(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    # Triton's casts to FP8 saturate by themselves.
+    return (x if dtype in FP8_DTYPES else _clip(x, largest(dtype))).astype(dtype)
+
+
+def _divide_by_scale(x: jax.Array, scale: jax.Array, *, bounded: bool) -> jax.Array:
+    """The fast path of `div.rn.f32`, with the reciprocal taken once for each scale and not for each value."""
+    # With the divisor near 1 and the dividend bounded, no step overflows and the residual is exact.
+    exponent = jnp.clip(to_bits(scale) >> FRACTION_BITS, 1, 2 * BIAS - 1)
+    unit = from_bits((2 * BIAS - exponent) << FRACTION_BITS)
+    dividend, divisor = _clip(x * unit, 2.0**40) if bounded else x * unit, scale * unit
+    reciprocal = _asm(
+        """{ .reg .f32 r, e;
+        rcp.approx.ftz.f32 r, $1; neg.f32 e, $1; fma.rn.f32 e, e, r, 1.0; fma.rn.f32 $0, r, e, r; }""",
+        divisor,
+    )
+    # The residual is negated last, which keeps the sign of a zero.
+    return _asm(
+        """{ .reg .f32 q, e;
+        mul.rn.f32 q, $1, $3; neg.f32 e, $1; fma.rn.f32 e, q, $2, e; neg.f32 e, e; fma.rn.f32 $0, e, $3, q; }""",
+        dividend,
+        divisor,
+        reciprocal,
+    )
+
+
+PTX = Primitives(
+    widen=lambda x: x.astype(F32),
+    narrow=_narrow,
+    multiply=jnp.multiply,
+    divide=lambda x, y: _asm("div.rn.f32 $0, $1, $2;", x, y),
+    divide_by_scale=_divide_by_scale,
+)
+
+
+def primitives_for(device: Device) -> Primitives:
+    return PORTABLE if device.interprets else PTX
