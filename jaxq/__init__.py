@@ -1,0 +1,35 @@
+"""FP8 and FP4 for JAX."""
+
+from jaxq import tile
+from jaxq.formats.format import Format, format_names, get_format
+from jaxq.formats.layout import swizzle_scales, unswizzle_scales
+from jaxq.formats.qarray import QArray
+from jaxq.ops.act_qdq import act_qdq
+from jaxq.ops.amax import amax
+from jaxq.ops.dequantize import dequantize
+from jaxq.ops.explain import Explanation, explain
+from jaxq.ops.fake_quantize import fake_quantize
+from jaxq.ops.linear import linear
+from jaxq.ops.quantize import quantize
+from jaxq.ops.rmsquant import rmsquant
+from jaxq.ops.swiglu_qdq import swiglu_qdq
+
+__all__ = [
+    "Explanation",
+    "Format",
+    "QArray",
+    "act_qdq",
+    "amax",
+    "dequantize",
+    "explain",
+    "fake_quantize",
+    "format_names",
+    "get_format",
+    "linear",
+    "quantize",
+    "rmsquant",
+    "swiglu_qdq",
+    "swizzle_scales",
+    "tile",
+    "unswizzle_scales",
+]

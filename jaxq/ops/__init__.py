@@ -1,0 +1,1 @@
+"""The public ops. Each checks its arguments, chooses a back end and calls it."""

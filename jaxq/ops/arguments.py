@@ -1,0 +1,87 @@
+"""Checks that several ops share. A message gives the value seen, the rule and the fix."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq.formats.format import F32, WIDE_DTYPES, Format, largest
+from jaxq.formats.qarray import QArray
+
+_SMALLEST_F32 = 2.0**-149
+
+
+def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, min_ndim: int = 1) -> jax.Array:
+    """A JAX or NumPy array of one of these types. Nothing is narrowed on the way in."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} is {value.dtype}, but must be {_either(dtypes)}; convert it first")
+    if value.ndim < min_ndim:
+        raise ValueError(f"{name} has shape {value.shape}, but needs at least {min_ndim} axis; reshape it")
+    return jnp.asarray(value, value.dtype)
+
+
+def shaped(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    if value.shape != shape:
+        raise ValueError(f"{name} has shape {value.shape}, but must have shape {shape}: {meaning}")
+    return value
+
+
+def dtype(name: str, value: DTypeLike, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> np.dtype[Any]:
+    resolved = jnp.dtype(value)
+    if resolved not in dtypes:
+        raise TypeError(f"{name} is {resolved}; use {_either(dtypes)}")
+    return resolved
+
+
+def qarray(name: str, value: Any) -> QArray:
+    if not isinstance(value, QArray):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a QArray, from jaxq.quantize or QArray.from_parts")
+    value.check()
+    return jax.tree.map(jnp.asarray, value)
+
+
+def quantizable(x: Any, format: Format) -> jax.Array:
+    x = array("x", x)
+    if x.shape[-1] % format.codes_per_byte:
+        raise ValueError(
+            f"x has shape {x.shape}, but {format.name} packs two codes to a byte; pad the last axis to an even length"
+        )
+    return x
+
+
+def whole_blocks(name: str, x: jax.Array, width: int) -> jax.Array:
+    if x.shape[-1] % width:
+        raise ValueError(
+            f"{name} has shape {x.shape}, but its last axis must be a multiple of {width}; pad it with zeros"
+        )
+    return x
+
+
+def scale(name: str, value: ArrayLike | None, format: Format) -> jax.Array | None:
+    """A fixed scale for the whole tensor, as an f32 scalar."""
+    if value is None:
+        return None
+    if not format.has_outer_scale:
+        raise ValueError(
+            f"{name} fixes one scale for the whole tensor, which {format.name} does not have; leave it out"
+        )
+    if isinstance(value, numbers.Real):
+        if not _SMALLEST_F32 <= float(value) <= largest(F32):
+            raise ValueError(f"{name} is {value}, but must be positive and finite in float32")
+        return jnp.asarray(value, F32)
+    value = array(name, value, min_ndim=0)
+    if value.size != 1:
+        raise ValueError(f"{name} has shape {value.shape}, but must be one number for the whole tensor")
+    return lax.stop_gradient(value).astype(F32).reshape(())
+
+
+def _either(dtypes: Sequence[DTypeLike]) -> str:
+    *others, last = ("BF16 (bfloat16)" if jnp.dtype(each) == jnp.bfloat16 else jnp.dtype(each).name for each in dtypes)
+    return f"{', '.join(others)} or {last}" if others else last

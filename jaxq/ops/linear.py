@@ -1,0 +1,88 @@
+"""`linear`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq.formats.format import BF16, FP8_DTYPES, WIDE_DTYPES, Format, get_format
+from jaxq.formats.qarray import QArray
+from jaxq.ops import arguments
+from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.quantize import quantize_on
+from jaxq.reference.gradients import straight_through
+from jaxq.reference.linear import Operand, smooth_linear
+
+
+def linear(
+    x: ArrayLike | QArray,
+    w: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    *,
+    act_format: str | Format | None = None,
+    act_scale: ArrayLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    fast_accum: bool = False,
+    backend: str | None = None,
+) -> jax.Array:
+    """`x @ w.T + bias`, summed in f32 and rounded once. It is differentiable in whichever are not QArrays.
+
+    Args:
+        x: [..., K], floating point or quantized.
+        w: [N, K], floating point or quantized.
+        bias: [N].
+        act_format: Quantizes x on the way in, with a straight-through gradient.
+        act_scale: A fixed scale for that, as `quantize` takes it.
+        out_dtype: f32, f16, bf16, E4M3 or E5M2; FP8 saturates. By default x's type, or bf16 for a QArray.
+        fast_accum: Lets Hopper's FP8 tensor cores keep the whole sum, in about 14 bits, and not add it into
+            f32 every 128 of K.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    x, w = _operand("x", x), _operand("w", w)
+    if w.ndim != 2 or w.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"x has shape {x.shape} and w {w.shape}, but w must be [N, K] = [out, in] with K = {x.shape[-1]}"
+        )
+    if bias is not None:
+        bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:1], "one value for each row of w")
+    if act_format is not None:
+        if isinstance(x, QArray):
+            raise TypeError(f"x is already quantized to {x.format.name}; leave act_format out")
+        act_format = get_format(act_format)
+        x, act_scale = arguments.quantizable(x, act_format), arguments.scale("act_scale", act_scale, act_format)
+    elif act_scale is not None:
+        raise ValueError("act_scale is the scale for act_format; pass act_format too")
+    if out_dtype is None:
+        out_dtype = BF16 if isinstance(x, QArray) else x.dtype
+    out_dtype = arguments.dtype("out_dtype", out_dtype, WIDE_DTYPES + FP8_DTYPES)
+    return _linear(target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale)
+
+
+def _operand(name: str, value: Any) -> Operand:
+    return arguments.qarray(name, value) if isinstance(value, QArray) else arguments.array(name, value)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _linear(
+    target: Target,
+    act_format: Format | None,
+    out_dtype: np.dtype[Any],
+    fast_accum: bool,
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    act_scale: jax.Array | None,
+) -> jax.Array:
+    rounded_x = x
+    if act_format is not None:
+        # Mosaic has only the product, and leaves the quantizer to whichever is fastest.
+        quantizer = dataclasses.replace(
+            target, op="quantize", backend=None if target.backend == "mosaic" else target.backend
+        )
+        rounded_x = quantize_on(quantizer, act_format, None, x, act_scale, None)
+    y = target.run("linear", *lax.stop_gradient((rounded_x, w, bias)), out_dtype=out_dtype, fast_accum=fast_accum)
+    return straight_through(y, smooth_linear(x, rounded_x, w, bias))

@@ -1,0 +1,132 @@
+"""`linear` against a float64 product of the dequantized operands."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxq
+from tests import oracle
+from tests.oracle import BF16, E4M3, E5M2, F16, F32
+from tests.support import assert_product, exact_product, normal
+
+
+@pytest.fixture(params=["xla", "triton", "mosaic"])
+def backend(request):
+    return request.param
+
+
+def tolerance(backend, fast_accum=False):
+    on_fp8_cores = backend == "mosaic" and jax.default_backend() == "gpu"
+    return (1e-2 if fast_accum else 1e-3) if on_fp8_cores else 1e-5
+
+
+def operands(m, n, k, x_format="fp8", w_format="fp8"):
+    """Rows of unlike magnitudes, so that a misplaced scale shows."""
+    x, w = (
+        normal((rows, k), F32, seed) * np.linspace(0.5, 2, rows, dtype=F32)[:, None] for seed, rows in enumerate((m, n))
+    )
+    return jaxq.quantize(x, x_format, backend="xla"), jaxq.quantize(w, w_format, backend="xla")
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 64, 128), (17, 9, 33), (130, 200, 300), (16, 48, 5120)])
+def test_any_shape(shape, backend):
+    x, w = operands(*shape)
+    assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), tolerance(backend))
+
+
+@pytest.mark.parametrize(
+    ("x_format", "w_format", "out_dtype", "fast_accum"),
+    [
+        ("fp8_row", "fp8_row", BF16, False),
+        ("fp8", "fp8_row", F16, True),
+        ("fp8_row", "fp8", E4M3, False),
+        ("fp8_e5m2", "fp8_e5m2", E5M2, True),
+    ],
+)
+def test_scales_bias_and_output_types(x_format, w_format, out_dtype, fast_accum, backend):
+    x, w = operands(70, 144, 256, x_format, w_format)
+    bias = normal(144) * BF16(8)
+    got = jaxq.linear(x, w, bias, out_dtype=out_dtype, fast_accum=fast_accum, backend=backend)
+    assert got.dtype == out_dtype
+    assert_product(got, exact_product(x, w, bias), tolerance(backend, fast_accum))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fast_accum", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 7168, 2048), (64, 2112, 1024), (100, 24576, 512), (1001, 2112, 640), (2048, 4096, 1024), (4099, 4100, 1030)],
+)
+@pytest.mark.parametrize(("format", "out_dtype"), [("fp8", F32), ("fp8_row", BF16)])
+def test_shapes_that_fill_the_gpu(shape, format, out_dtype, fast_accum):
+    x, w = operands(*shape, format, format)
+    bias = normal(shape[1], F32) if format == "fp8_row" else None
+    want = exact_product(x, w, bias)
+    for backend in ("triton", "mosaic"):
+        got = [jaxq.linear(x, w, bias, out_dtype=out_dtype, fast_accum=fast_accum, backend=backend) for _ in range(5)]
+        assert_product(got[0], want, tolerance(backend, fast_accum))
+        assert all(jnp.array_equal(each, got[0]) for each in got), "a result that moves is a race"
+
+
+def test_e5m2_by_e4m3(backend):
+    if backend == "mosaic" and jax.__version_info__ < (0, 11):
+        pytest.skip("needs jax 0.11")
+    x, w = operands(8, 32, 128, "fp8_e5m2")
+    assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), tolerance(backend))
+
+
+def test_activations_are_quantized_on_the_way_in(backend):
+    x, (_, w) = normal((2, 5, 128)), operands(1, 32, 128)
+    got = jaxq.linear(x, w, act_format="fp8", act_scale=0.02, backend=backend)
+    assert got.dtype == BF16
+    assert_product(got, exact_product(oracle.quantize(x, "fp8", scale=0.02).exact, w), tolerance(backend))
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_unquantized_activations(dtype, backend):
+    x, (_, w) = normal((3, 7, 200), dtype), operands(1, 40, 200, w_format="fp8_row")
+    assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
+
+
+@pytest.mark.parametrize("name", [*oracle.FORMATS, None])
+def test_every_weight_format(name):
+    x, w = normal((3, 5120), F32), normal((33, 5120), seed=1)
+    w = w if name is None else jaxq.quantize(w, name)
+    assert_product(jaxq.linear(x, w), exact_product(x, w), 1e-5)
+
+
+def test_fp8_output_saturates_and_keeps_nan(backend):
+    x = jaxq.QArray.from_parts(np.array([[8] * 128, [-8] * 128, [np.nan] * 128], E4M3), 1.0, "fp8")
+    w = jaxq.QArray.from_parts(np.ones((16, 128), E4M3), 1.0, "fp8")
+    got = np.asarray(jaxq.linear(x, w, out_dtype=E4M3, backend=backend)).astype(F32)
+    np.testing.assert_array_equal(got, np.repeat([[448], [-448], [np.nan]], 16, 1))
+
+
+def test_small_terms_survive_a_long_sum(backend):
+    v = jaxq.QArray.from_parts(np.array([[16] + [0.125] * 16383], E4M3), 1.0, "fp8")
+    assert 510 <= jaxq.linear(v, v, out_dtype=F32, backend=backend).item() <= 511.984375
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 8), (3, 0, 8), (3, 4, 0)])
+def test_empty(shape, backend):
+    bias = normal(shape[1])
+    got = jaxq.linear(*operands(*shape), bias, backend=backend)
+    np.testing.assert_array_equal(got, np.broadcast_to(bias, shape[:2]))
+
+
+def test_gradients_are_those_of_the_rounded_operands(backend):
+    x, bias, cotangent = normal((6, 128), F32), normal(16, F32), normal((6, 16), F32, seed=3)
+    _, w = operands(1, 16, 128)
+    _, pull_back = jax.vjp(lambda x, w, bias: jaxq.linear(x, w, bias, act_format="fp8", backend=backend), x, w, bias)
+    dx, dw, dbias = pull_back(jnp.asarray(cotangent))
+    assert_product(dx, cotangent @ oracle.decode(w), 1e-5)
+    assert_product(dbias, cotangent.sum(0, np.float64), 1e-5)
+    assert not dw.scales.any()
+
+
+def test_gradient_of_a_floating_point_weight():
+    x, w = normal((6, 64), F32), normal((5, 64), F32, seed=1)
+    dw = jax.grad(lambda w: jaxq.linear(x, w, act_format="mxfp4").sum())(w)
+    assert_product(dw, np.ones((5, 6)) @ oracle.quantize(x, "mxfp4").exact, 1e-5)

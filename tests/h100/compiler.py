@@ -1,0 +1,53 @@
+"""Compiles for an H100 on a machine that need not have one."""
+
+import dataclasses
+import importlib.metadata
+import os
+import pathlib
+import re
+import subprocess
+import tempfile
+from unittest import mock
+
+import jax
+import jax.experimental.pallas.mosaic_gpu  # It sets a variable that must outlast the patched environment below.
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
+
+
+@dataclasses.dataclass
+class Compiled:
+    hlo: str
+    ptx: dict[str, str]  # Of our own kernels, by name.
+    spilled_bytes: dict[str, int]
+
+
+def compile_for_h100(function, *shapes):
+    config = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
+    device = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=config).devices[0]
+    placed = jax.tree.map(
+        lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=SingleDeviceSharding(device)), shapes
+    )
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu"))
+    with tempfile.TemporaryDirectory() as folder:
+        with use_abstract_mesh(mesh), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_PTX="1"):
+            lowered = jax.jit(function).trace(*placed).lower(lowering_platforms=("cuda",))
+            hlo = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}).as_text()
+        files = {
+            name: path
+            for path in pathlib.Path(folder).rglob("*.ptx")
+            for name in re.findall(r"\.entry (\w*jaxq_\w+)", path.read_text())
+        }
+        return Compiled(
+            hlo,
+            {name: path.read_text() for name, path in files.items()},
+            {name: _spilled_bytes(path) for name, path in files.items()},
+        )
+
+
+def _spilled_bytes(ptx):
+    ptxas = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
+    report = subprocess.run(
+        [ptxas, "-v", "-arch=sm_90a", ptx, "-o", ptx.with_suffix(".cubin")], capture_output=True, text=True, check=True
+    ).stderr
+    return max(map(int, re.findall(r"(\d+) bytes spill", report)))

@@ -1,0 +1,106 @@
+"""Every kernel compiles for an H100, with the instructions that are meant and no spills. Run `make test-h100`."""
+
+import functools
+import re
+
+import jax
+import pytest
+
+import jaxq
+from tests.h100.compiler import compile_for_h100
+from tests.oracle import BF16, E4M3, F16, F32
+from tests.support import rmsquant_inputs
+
+pytest.importorskip("jax_plugins.xla_cuda13")
+
+LARGE, RAGGED = jax.ShapeDtypeStruct((16384, 4096), BF16), jax.ShapeDtypeStruct((3, 133, 202), F16)
+
+
+def quantized(shape, name):
+    return jax.eval_shape(functools.partial(jaxq.quantize, format=name), jax.ShapeDtypeStruct(shape, BF16))
+
+
+def kernels(function, *shapes):
+    """The PTX of a program's kernels, none of which spills."""
+    compiled = compile_for_h100(function, *shapes)
+    assert compiled.ptx
+    assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes
+    return "".join(compiled.ptx.values())
+
+
+@pytest.mark.parametrize("x", [LARGE, RAGGED], ids=["large", "ragged"])
+@pytest.mark.parametrize("name", jaxq.format_names())
+def test_quantizers(name, x):
+    ptx = kernels(
+        lambda x, q: (jaxq.quantize(x, name), jaxq.dequantize(q), jaxq.fake_quantize(x, name)),
+        x,
+        quantized(x.shape, name),
+    )
+    assert all(f"jaxq_{op}_{name}" in ptx for op in ("quantize", "dequantize", "fake_quantize"))
+    assert not re.search(r"div\.(full|approx)", ptx)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        jaxq.amax,
+        jaxq.act_qdq,
+        lambda x: jaxq.swiglu_qdq(x, -x, x[:, 0], limit=10),
+        lambda x: jaxq.fake_quantize(x, "nvfp4", tile=(128, 128)),
+        lambda x: jaxq.quantize(x, "mxfp4", key=jax.random.key(0)),
+    ],
+    ids=["amax", "act_qdq", "swiglu_qdq", "per tile", "stochastic"],
+)
+def test_memory_bound_kernels_load_16_bytes_at_once(op):
+    assert "ld.global.v4.b32" in kernels(op, LARGE)
+
+
+@pytest.mark.parametrize("shape", [(1, 2048), (16384, 2048), (8, 256), (8, 4096)], ids=str)
+def test_rmsquant_uses_the_tensor_cores(shape):
+    assert "mma" in kernels(jaxq.rmsquant, jax.ShapeDtypeStruct(shape, BF16), *rmsquant_inputs((1, shape[1]))[1:])
+
+
+@pytest.mark.parametrize("fast_accum", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "name", "out_dtype"),
+    [
+        ((8192, 8192, 8192), "fp8", BF16),
+        ((4096, 2112, 7168), "fp8", E4M3),
+        ((4099, 4100, 1030), "fp8_row", F32),
+        ((512, 4096, 4096), "fp8_row", BF16),
+        ((64, 24576, 1536), "fp8", BF16),
+        ((1, 7168, 2048), "fp8_row", F16),
+    ],
+    ids=str,
+)
+def test_hopper_products_use_fp8_wgmma(shape, name, out_dtype, fast_accum):
+    m, n, k = shape
+    bias = jax.ShapeDtypeStruct((n,), BF16) if name == "fp8_row" else None
+    product = functools.partial(jaxq.linear, out_dtype=out_dtype, fast_accum=fast_accum)
+    assert re.search(
+        r"wgmma\.mma_async\S*\.f32\.e4m3\.e4m3",
+        kernels(product, quantized((m, k), name), quantized((n, k), name), bias),
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 64, 4096])
+@pytest.mark.parametrize("act_format", [None, "fp8_row"])
+def test_triton_products(rows, act_format):
+    product = functools.partial(jaxq.linear, act_format=act_format, backend="triton")
+    assert "mma" in kernels(product, jax.ShapeDtypeStruct((rows, 4096), BF16), quantized((4096, 4096), "fp8"))
+
+
+def test_xla_deletes_a_plain_round_trip():
+    """The control for the next test."""
+    hlo = compile_for_h100(lambda x: x.astype(BF16).astype(F32), jax.ShapeDtypeStruct((64, 256), F32)).hlo
+    assert not re.search(r"bf16\[\S+ convert\(", hlo)
+
+
+@pytest.mark.parametrize("name", jaxq.format_names())
+def test_the_references_rounding_survives(name):
+    """The input reaches integers through its own type, and is rounded there, where XLA deletes nothing."""
+    x = jax.ShapeDtypeStruct((64, 256), F32)
+    hlo = compile_for_h100(lambda x: jaxq.fake_quantize(x.astype(BF16), name, backend="xla").astype(F32), x).hlo
+    assert re.search(r"bf16\[\S+ convert\(", hlo), "the input is no longer rounded to its own type"
+    assert re.search(r"u16\[\S+ bitcast(-convert)?\(", hlo)
+    assert "shift-right-arithmetic" in hlo

@@ -1,0 +1,78 @@
+"""Inputs and assertions that several test files use."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+
+from tests import oracle
+from tests.oracle import BF16
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def normal(shape, dtype=BF16, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def every_pattern(dtype):
+    return np.arange(2**16, dtype=np.uint16).view(dtype)
+
+
+def rmsquant_inputs(shape):
+    random, width = np.random.default_rng(0), shape[-1]
+    bounds = (np.linspace(-2.9, 3, 15) / np.sqrt(width)).astype(np.float32)
+    signs = random.choice(np.int8([-1, 1]), width)
+    return normal(shape), normal(width, seed=1), random.permutation(width).astype(np.int32), signs, bounds
+
+
+def assert_same_bits(got, want):
+    """But for a NaN's payload, which XLA changes when it merely moves bf16 on a CPU."""
+    got, want = np.asarray(got), np.asarray(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    unsigned = f"u{got.dtype.itemsize}"
+    with np.errstate(invalid="ignore"):
+        both_nan = (got != got) & (want != want)
+    wrong = np.argwhere(np.atleast_1d((got.view(unsigned) != want.view(unsigned)) & ~both_nan))
+    if len(wrong):
+        first = tuple(map(int, wrong[0]))[: got.ndim]
+        raise AssertionError(f"{len(wrong)} of {got.size} differ, first at {first}: {got[first]}, not {want[first]}")
+
+
+def assert_same_parts(q, want):
+    assert_same_bits(q.scales, want.scales)
+    assert_same_bits(q.codes, want.codes)
+    assert (q.global_scale is None) == (want.global_scale is None)
+    if want.global_scale is not None:
+        assert_same_bits(q.global_scale, want.global_scale)
+
+
+def exact_product(x, w, bias=None):
+    x, w = (oracle.decode(each) if hasattr(each, "codes") else np.asarray(each).astype(np.float64) for each in (x, w))
+    return x @ w.T + (0 if bias is None else np.asarray(bias).astype(np.float64))
+
+
+def assert_product(got, want, tolerance):
+    """Each element is within `tolerance` of the largest result, beyond the rounding of its own type."""
+    got = np.asarray(got)
+    assert got.shape == want.shape
+    info = ml_dtypes.finfo(got.dtype)
+    rounding = np.maximum(float(info.eps) * np.abs(want), float(info.smallest_subnormal)) / 2
+    np.testing.assert_array_less(np.abs(got.astype(np.float64) - want), rounding + tolerance * np.abs(want).max())
+
+
+def run_python(code, **environment):
+    """What a program prints in a fresh process."""
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
