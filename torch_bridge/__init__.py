@@ -1,0 +1,38 @@
+"""jaxq for PyTorch."""
+
+from torch_bridge import compat
+from torch_bridge.layers import PackedWeight, QuantizedLinear
+from torch_bridge.models import linear_weight, quantize_model
+from torch_bridge.ops import (
+    act_qdq,
+    amax,
+    dequantize,
+    fake_quantize,
+    from_parts,
+    linear,
+    quantize,
+    rmsquant,
+    swiglu_qdq,
+)
+from torch_bridge.qtensor import QTensor
+from torch_bridge.transfer import to_jax, to_torch
+
+__all__ = [
+    "PackedWeight",
+    "QTensor",
+    "QuantizedLinear",
+    "act_qdq",
+    "amax",
+    "compat",
+    "dequantize",
+    "fake_quantize",
+    "from_parts",
+    "linear",
+    "linear_weight",
+    "quantize",
+    "quantize_model",
+    "rmsquant",
+    "swiglu_qdq",
+    "to_jax",
+    "to_torch",
+]

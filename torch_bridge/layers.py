@@ -1,0 +1,79 @@
+"""A linear layer whose weight stays packed."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import jaxq
+from torch_bridge import ops
+from torch_bridge.dtypes import to_torch_dtype
+from torch_bridge.qtensor import QTensor
+
+_INTEGERS = {1: torch.uint8, 4: torch.int32}
+
+
+class PackedWeight(nn.Module):
+    """A QTensor's parts as buffers. They are viewed as integers, so that `model.half()` leaves them alone."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    global_scale: torch.Tensor | None
+    encoding: torch.Tensor
+
+    def __init__(self, q: QTensor) -> None:
+        super().__init__()
+        self.format = q.format
+        self._codes_dtype, self._scales_dtype = to_torch_dtype(q.format.codes_dtype), q.scales.dtype
+        for name, part in (("codes", q.codes), ("scales", q.scales), ("global_scale", q.global_scale)):
+            self.register_buffer(name, None if part is None else part.view(_INTEGERS[part.itemsize]))
+        self.register_buffer("encoding", torch.tensor(list(_encoding(q.format)), dtype=torch.uint8, device=q.device))
+        self.register_load_state_dict_pre_hook(_refuse_other_encodings)
+
+    def forward(self) -> QTensor:
+        global_scale = None if self.global_scale is None else self.global_scale.view(torch.float32)
+        return QTensor(
+            self.codes.view(self._codes_dtype), self.scales.view(self._scales_dtype), global_scale, self.format
+        )
+
+
+class QuantizedLinear(nn.Module):
+    """Stands in for an `nn.Linear`. Gradients reach its input and its bias."""
+
+    _dtype_witness: torch.Tensor
+
+    def __init__(
+        self, packed: PackedWeight, bias: nn.Parameter | None, dtype: torch.dtype, act_format: jaxq.Format | None = None
+    ) -> None:
+        super().__init__()
+        self.packed, self.bias, self.act_format = packed, bias, act_format
+        self.out_features, self.in_features = packed().shape
+        self.register_buffer("_dtype_witness", packed.codes.new_empty(0, dtype=dtype), persistent=False)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """Decoded anew in the model's type, for code that reads a layer's weight without calling it."""
+        return ops.dequantize(self.packed(), self._dtype_witness.dtype)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return ops.linear(x, self.packed(), self.bias, act_format=self.act_format)
+
+    def extra_repr(self) -> str:
+        formats = self.packed.format.name + ("" if self.act_format is None else f", act_format={self.act_format.name}")
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, format={formats}"
+
+
+def _encoding(format: jaxq.Format) -> bytes:
+    """What the stored bytes mean. State dicts hold this text, so it must not change."""
+    rows, columns = (side or "all" for side in format.block)
+    return f"{format.element.name} {rows}x{columns} {format.scale_dtype.name}".encode()
+
+
+def _refuse_other_encodings(module: PackedWeight, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+    """Another format's bytes may have the right shapes, and would load without complaint."""
+    stored, own = state.get(f"{prefix}encoding"), _encoding(module.format)
+    if stored is not None and (text := bytes(stored.tolist())) != own:
+        raise RuntimeError(
+            f"{prefix}codes were saved as {text.decode()!r}, but the model holds {own.decode()!r}; "
+            "call quantize_model with the format that was saved"
+        )
