@@ -1,0 +1,112 @@
+"""`jaxq check`: every op on this machine's device, against its reference on the CPU."""
+
+import dataclasses
+import functools
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import typer
+from rich.progress import track
+
+import jaxq
+from jaxq.cli.console import errors, output, table
+
+_SHAPE = (256, 2048)
+_TIMED_CALLS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`op(*arguments, backend=...)`. Its error is a share of the elements or, for a product, of the largest one."""
+
+    name: str
+    op: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    tolerance: float = 0.0
+    is_product: bool = False
+
+
+def check(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False) -> None:
+    """Run every op on this machine's device and compare it with its reference. Needs no network."""
+    device = jax.local_devices()[0]
+    cases = track(list(_cases()), "Checking", console=errors, transient=True, disable=not errors.is_terminal)
+    results = [_run(case, device) for case in cases]
+    failures = sum(not result["ok"] for result in results)
+    if as_json:
+        print(json.dumps({"device": device.device_kind, "jax": jax.__version__, "results": results}, indent=2))
+    else:
+        report = table(["op", "back end"], ["error", "allowed", "time, us", ""])
+        for result in results:
+            figures = f"{result['error']:.2g}", f"{result['tolerance']:.2g}", f"{result['microseconds']:.0f}"
+            report.add_row(result["op"], result["backend"], *figures, "ok" if result["ok"] else "FAILED")
+        output.print(report)
+        output.print(
+            f"{len(results) - failures} of {len(results)} ok on {device.device_kind}, with jax {jax.__version__}."
+        )
+        if device.platform == "cpu":
+            output.print("On a CPU each op is its own reference, so this shows only that it runs.")
+    raise typer.Exit(1 if failures else 0)
+
+
+def _cases() -> Iterator[Case]:
+    random = np.random.default_rng(0)
+    x, w = (random.standard_normal(_SHAPE).astype(jnp.bfloat16) for _ in range(2))
+    width = _SHAPE[1]
+    with jax.default_device("cpu"):
+        weights = {name: jaxq.quantize(w, name) for name in jaxq.format_names()}
+    for name, q in weights.items():
+        yield Case(f"quantize {name}", functools.partial(jaxq.quantize, format=name), (x,))
+        yield Case(f"dequantize {name}", jaxq.dequantize, (q,))
+        yield Case(f"fake_quantize {name}", functools.partial(jaxq.fake_quantize, format=name), (x,))
+    yield Case("amax", jaxq.amax, (x,))
+    yield Case("act_qdq", jaxq.act_qdq, (x,))
+    yield Case("swiglu_qdq", functools.partial(jaxq.swiglu_qdq, limit=10), (x, w), 1e-3)
+    rotation = random.permutation(width).astype(np.int32), random.choice(np.array([-1, 1], np.int8), width)
+    bounds = np.linspace(-0.06, 0.06, 15, dtype=np.float32)
+    yield Case(
+        "rmsquant", lambda *args, **options: jaxq.rmsquant(*args, **options)[0], (x, w[0], *rotation, bounds), 1e-3
+    )
+    for act_format, name, tolerance in (
+        ("fp8", "fp8", 1e-3),
+        ("fp8_row", "fp8_row", 1e-3),
+        (None, "fp8", 1e-5),
+        (None, "nvfp4", 1e-5),
+    ):
+        product = functools.partial(jaxq.linear, act_format=act_format, out_dtype=np.float32)
+        yield Case(f"linear {act_format or 'bf16'} x {name}", product, (x, weights[name]), tolerance, is_product=True)
+
+
+def _run(case: Case, device: jax.Device) -> dict[str, Any]:
+    cpu = jax.local_devices(backend="cpu")[0]
+    want = case.op(*jax.device_put(case.arguments, cpu), backend="xla")
+    arguments = jax.device_put(case.arguments, device)
+    error = _error(case.op(*arguments), want, case.is_product)
+    seconds = []
+    for _ in range(_TIMED_CALLS):
+        start = time.perf_counter()
+        jax.block_until_ready(case.op(*arguments))
+        seconds.append(time.perf_counter() - start)
+    return {
+        "op": case.name,
+        "backend": jaxq.explain(case.op, *arguments).choices[-1].backend,
+        "error": error,
+        "tolerance": case.tolerance,
+        "microseconds": 1e6 * statistics.median(seconds),
+        "ok": error <= case.tolerance,
+    }
+
+
+def _error(got: Any, want: Any, is_product: bool) -> float:
+    pairs = [
+        (np.ravel(np.asarray(a)), np.ravel(np.asarray(b)))
+        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    ]
+    if is_product:
+        return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in pairs)
+    return max(float(np.mean(a.view(f"u{a.itemsize}") != b.view(f"u{b.itemsize}"))) for a, b in pairs)

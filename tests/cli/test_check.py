@@ -1,0 +1,26 @@
+import json
+
+import jax
+import numpy as np
+
+import jaxq
+from jaxq.cli import check
+
+
+def test_every_op_passes(jaxq_command):
+    status, printed, _ = jaxq_command("check", "--json")
+    results = json.loads(printed)["results"]
+    assert status == 0
+    ops = {"quantize", "dequantize", "fake_quantize", "amax", "act_qdq", "swiglu_qdq", "rmsquant", "linear"}
+    assert {result["op"].split()[0] for result in results} == ops
+    assert ({result["backend"] for result in results} == {"xla"}) == (jax.default_backend() == "cpu")
+
+
+def test_a_wrong_op_fails(jaxq_command, monkeypatch):
+    def wrong(x, backend=None):
+        return jaxq.act_qdq(x if backend else -x)
+
+    monkeypatch.setattr(check, "_cases", lambda: [check.Case("wrong", wrong, (np.ones(32, np.float32),))])
+    status, printed, _ = jaxq_command("check")
+    assert status == 1
+    assert "FAILED" in printed

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from tests.real_layers import MODEL
+
+TEXT = "the quick brown fox\njumps over the lazy dog\n" * 5
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model") / "[bold]"
+    vocabulary = {word: index for index, word in enumerate(["?", *sorted(set(TEXT.split()))])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=len(vocabulary), n_positions=16, n_embd=32, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.network
+def test_the_published_yardstick(jaxq_command):
+    """The figures come from torchao's quantizers, on the same model and text."""
+    yardstick = {
+        "original": (16.719, 0, None),
+        "fp8_128x128": (16.897, 0.0129, 31.55),
+        "nvfp4": (19.520, 0.1858, 20.47),
+    }
+    status, printed, _ = jaxq_command("eval", MODEL, "--formats", "fp8_128x128", "nvfp4", "--json")
+    assert status == 0
+    for result, (name, (perplexity, kl, sqnr)) in zip(json.loads(printed)["results"], yardstick.items(), strict=True):
+        assert result["format"] == name
+        assert result["perplexity"] == pytest.approx(perplexity, rel=0.015)
+        assert result["kl"] == pytest.approx(kl, rel=0.2)
+        assert result["weight_sqnr_db"] == pytest.approx(sqnr, abs=0.1)
+
+
+def test_tables_for_a_folder(jaxq_command, tiny_model):
+    status, printed, _ = jaxq_command("eval", tiny_model, "--formats", "fp8,mxfp4:floor", "--tokens", 33)
+    assert status == 0
+    assert "[bold]: 32 tokens" in printed.replace("\n", "")
+    assert "mxfp4:floor" in printed
+    assert "transformer.h.0." in printed
+
+
+def test_a_text_saved_on_windows_gives_the_same_figures(jaxq_command, tiny_model, tmp_path):
+    (tmp_path / "clean").write_bytes(TEXT.encode())
+    (tmp_path / "windows").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    clean, windows = (
+        jaxq_command("eval", tiny_model, "--formats", "fp8", "--json", "--text", tmp_path / name)[1]
+        for name in ("clean", "windows")
+    )
+    assert json.loads(clean) == json.loads(windows)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b" \n", "is empty"),
+        (b"fox", "needs 2"),
+        (TEXT.encode("utf-16"), "UTF-8"),
+        (TEXT.encode("utf-16-le"), "UTF-8"),
+        (None, "No such file"),
+    ],
+    ids=["empty", "blank", "one token", "utf-16", "utf-16 unmarked", "missing"],
+)
+def test_bad_text(content, message, jaxq_command, tiny_model, tmp_path):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    status, _, errors = jaxq_command("eval", tiny_model, "--text", tmp_path / "text")
+    assert status == 2
+    assert message in errors
+
+
+def test_bad_formats_and_models(jaxq_command, tiny_model, tmp_path):
+    for arguments, message in [
+        ((tiny_model, "--formats", "fp6"), "unknown format 'fp6'"),
+        ((tiny_model, "--formats", "nvfp4:floor"), "rule 'floor'"),
+        ((tmp_path / "absent",), "is not a folder"),
+        ((tmp_path,), "cannot load"),
+        (("not a name",), "cannot load not a name"),
+    ]:
+        status, _, errors = jaxq_command("eval", *arguments)
+        assert status == 2
+        assert message in errors
