@@ -1,0 +1,55 @@
+"""Runs the suites, writes their JSON, and renders the page of figures."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import torch
+import typer
+from rich.console import Console
+from rich.markdown import Markdown
+
+from benchmarks import matmul, memory_bound, report
+from benchmarks.clock import race
+from benchmarks.measurement import ROUNDS, Ceilings, randn
+
+SUITES = {"matmul": matmul.measure, "memory": memory_bound.measure}
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def main(
+    suites: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(SUITES)}. By default all.")] = None,
+    output: Annotated[Path, typer.Option(help="The JSON file, in which these suites' results are replaced.")] = DOCS
+    / "benchmarks.json",
+    render_only: Annotated[bool, typer.Option(help="Measure nothing, and only make the page from the JSON.")] = False,
+) -> None:
+    """Times jaxq and its peers. The results are written as JSON and, beside that, as Markdown."""
+    if unknown := set(suites or ()) - set(SUITES):
+        raise typer.BadParameter(f"no suite is called {unknown.pop()!r}")
+    if not render_only and not torch.cuda.is_available():
+        raise typer.BadParameter("measuring needs an NVIDIA GPU, and a torch that can use it")
+    results = json.loads(output.read_text()) if output.exists() else {}
+    for suite in [] if render_only else suites or SUITES:
+        torch.manual_seed(0)
+        ceilings = _measure_ceilings()
+        results[suite] = {
+            "machine": f"{torch.cuda.get_device_name()}, jax {jax.__version__}, torch {torch.__version__}",
+            "ceilings": dataclasses.asdict(ceilings),
+            "rows": [dataclasses.asdict(row) for row in SUITES[suite](ceilings)],
+        }
+        output.write_text(json.dumps(results, indent=1) + "\n")
+    page = report.render(results)
+    output.with_suffix(".md").write_text(page)
+    Console().print(Markdown(page))
+
+
+def _measure_ceilings() -> Ceilings:
+    source, target, size = randn(2**29), randn(2**29), 8192
+    x, w = matmul.operands(size, size, size)
+    times = race({"copy": lambda: target.copy_(source), "product": lambda: matmul.scaled_mm(x, w, True)}, ROUNDS)
+    return Ceilings(2 * source.nbytes / times["copy"], 2 * size**3 / times["product"])
+
+
+typer.run(main)

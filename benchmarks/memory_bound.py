@@ -1,0 +1,77 @@
+"""The quantizers and fused ops, against the time that a copy of their bytes takes."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+import jaxq
+from benchmarks.clock import race
+from benchmarks.measurement import ROUNDS, Ceilings, Rotation, Row, randn, require
+
+SHAPE = (16384, 4096)
+QUANTIZERS, RMSQUANT_FEW, RMSQUANT_MANY = "quantizers", "rmsquant, few rows", "rmsquant"
+
+
+def measure(ceilings: Ceilings) -> Iterator[Row]:
+    x = randn(*SHAPE)
+    yield _measure(QUANTIZERS, "act_qdq", jaxq.act_qdq, [x], ceilings)
+    swiglu = functools.partial(jaxq.swiglu_qdq, limit=10)
+    yield _measure(
+        QUANTIZERS,
+        "swiglu_qdq",
+        swiglu,
+        [x, randn(*SHAPE), torch.rand(SHAPE[0], device="cuda")],
+        ceilings,
+        tolerance=1e-3,
+    )
+    for format in map(jaxq.get_format, jaxq.format_names()):
+        for op in (jaxq.quantize, jaxq.fake_quantize):
+            work, function = f"{op.__name__} {format.name}", functools.partial(op, format=format)
+            yield _measure(QUANTIZERS, work, function, [x], ceilings, reads=2 if format.has_outer_scale else 1)
+    for rows in (1, 8, 32, 16384):
+        group = RMSQUANT_FEW if rows <= 32 else RMSQUANT_MANY
+        yield _measure(group, f"{rows}x2048", jaxq.rmsquant, rmsquant_inputs(rows), ceilings, tolerance=1e-3)
+
+
+def rmsquant_inputs(rows: int, width: int = 2048) -> list[torch.Tensor]:
+    with torch.device("cuda"):
+        rotation = torch.randperm(width).int(), torch.randint(2, (width,), dtype=torch.int8) * 2 - 1
+        return [randn(rows, width), randn(width), *rotation, torch.linspace(-0.065, 0.065, 15)]
+
+
+def _measure(
+    group: str,
+    work: str,
+    op: Callable[..., Any],
+    tensors: list[torch.Tensor],
+    ceilings: Ceilings,
+    *,
+    reads: int = 1,
+    tolerance: float = 0,
+) -> Row:
+    """`tolerance` is the share of results that may differ from the reference's."""
+    inputs = Rotation(*tensors)
+    contestants = {
+        "ours": inputs.in_jax(jax.jit(op)),
+        "xla": inputs.in_jax(jax.jit(functools.partial(op, backend="xla"))),
+    }
+    got, want = (jax.tree.leaves(contestant()) for contestant in contestants.values())
+    require(_agree(got, want, tolerance), work)
+    times = race(contestants, ROUNDS)
+    traffic = reads * sum(tensor.nbytes for tensor in tensors) + sum(array.nbytes for array in got)
+    return Row(group, work, times["ours"], "our XLA path", times["xla"], traffic / ceilings.bytes_per_us)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _agree(got: list[jax.Array], want: list[jax.Array], tolerance: float) -> jax.Array:
+    def agree(a: jax.Array, b: jax.Array) -> jax.Array:
+        if tolerance and a.dtype == jnp.float32:  # Norms.
+            return jnp.allclose(a, b, rtol=2e-6, atol=1e-9)
+        bits = f"uint{8 * a.itemsize}"
+        return jnp.sum(a.view(bits) != b.view(bits)) <= int(tolerance * a.size)
+
+    return jnp.stack(jax.tree.map(agree, got, want)).all()

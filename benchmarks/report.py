@@ -1,0 +1,101 @@
+"""The page of figures: each target beside its measurement, and then every row."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from benchmarks import matmul, memory_bound
+from benchmarks.measurement import ROUNDS, Row
+
+_METHOD = f"""\
+# Benchmarks
+
+`python -m benchmarks` measures these figures, writes them to `benchmarks.json`, and makes this page from that.
+
+Times are medians of {ROUNDS} calls, summed over a call's kernels as `torch.profiler` reports them, so one clock serves
+JAX and torch. Contestants take turns in one process, on random inputs that are rotated past the L2; the few rows of
+`rmsquant` are too small for that. Each result is checked before it is timed. Clock rates drift, so compare only
+within a row.
+
+"Of ceiling" compares with a 1 GiB copy, counting each input once (twice where a tensor-wide amax comes first) and each
+output once. For a product that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast
+accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16.
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    meaning: str
+    summarize: Callable[[Sequence[Row]], float]
+    bound: float
+    is_upper_bound: bool = False
+
+
+def _mean_speedup(rows: Sequence[Row]) -> float:
+    return statistics.geometric_mean(row.speedup for row in rows)
+
+
+def _least_share(rows: Sequence[Row]) -> float:
+    return min(row.share for row in rows)
+
+
+def _longest(rows: Sequence[Row]) -> float:
+    return max(row.ours_us for row in rows)
+
+
+_SPEEDUP = "speed over the peer's, geometric mean"
+TARGETS = {
+    matmul.FAST: Target(_SPEEDUP, _mean_speedup, 0.97),
+    matmul.ACCURATE: Target(_SPEEDUP, _mean_speedup, 0.95),
+    matmul.TRITON: Target(_SPEEDUP, _mean_speedup, 0.28),
+    matmul.SKINNY: Target(_SPEEDUP, _mean_speedup, 0.95),
+    memory_bound.QUANTIZERS: Target("least share of copy bandwidth", _least_share, 0.85),
+    memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4.5, is_upper_bound=True),
+    memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.16),
+}
+
+
+def render(results: dict[str, Any]) -> str:
+    groups: dict[str, list[Row]] = {}
+    for suite in results.values():
+        for row in suite["rows"]:
+            groups.setdefault(row["group"], []).append(Row(**row))
+    machines = [
+        [
+            name,
+            suite["machine"],
+            f"{suite['ceilings']['bytes_per_us'] / 1e6:.2f}",
+            f"{suite['ceilings']['fp8_flops_per_us'] / 1e6:.0f}",
+        ]
+        for name, suite in results.items()
+    ]
+    sections = [_METHOD, _table(["suite", "measured on", "copy, TB/s", "FP8, TFLOP/s"], machines), "## Targets\n"]
+    sections.append(_table(["work", "figure", "measured", "target", ""], (_verdict(*each) for each in groups.items())))
+    for group, rows in groups.items():
+        cells = (
+            [row.work, f"{row.ours_us:.1f}", f"{row.peer_us:.1f}", f"{row.speedup:.2f}", f"{row.share:.2f}"]
+            for row in rows
+        )
+        sections += [
+            f"## {group}\n",
+            _table(["work", "jaxq, us", f"{rows[0].peer}, us", "speed ratio", "of ceiling"], cells),
+        ]
+    return "\n".join(sections)
+
+
+def _verdict(group: str, rows: Sequence[Row]) -> list[str]:
+    target = TARGETS[group]
+    figure = target.summarize(rows)
+    met = figure <= target.bound if target.is_upper_bound else figure >= target.bound
+    return [
+        group,
+        target.meaning,
+        f"{figure:.3f}",
+        f"{'at most' if target.is_upper_bound else 'at least'} {target.bound}",
+        "met" if met else "missed",
+    ]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
