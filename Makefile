@@ -1,0 +1,48 @@
+# Each target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+PYTHON_3_12 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+CUDA := $(if $(shell command -v nvidia-smi),cuda)
+H100_JAX := 0.11.2
+
+.PHONY: demo test lint test-latest test-h100 bench
+
+demo: .venv/ready
+	.venv/bin/jaxq check
+	.venv/bin/jaxq eval $(MODEL)
+
+test: .venv/ready
+	.venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
+
+lint: .venv/ready
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# The tests that need no torch, on the newest jax.
+test-latest: .venv-latest/ready
+	JAX_PLATFORMS=cpu .venv-latest/bin/pytest -q -n auto --dist worksteal tests/core
+
+# Compiles every kernel for an H100. It needs no GPU.
+test-h100: .venv-h100/ready
+	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q -n auto tests/h100
+
+bench: .venv/ready
+	.venv/bin/python -m benchmarks
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q torch==2.13.0 -e '.[dev$(CUDA:%=,%)]'
+	touch $@
+
+.venv-latest/ready: pyproject.toml
+	$(PYTHON_3_12) -m venv .venv-latest
+	.venv-latest/bin/pip install -q --upgrade jax -e '.[test]'
+	touch $@
+
+.venv-h100/ready: pyproject.toml
+	$(PYTHON_3_12) -m venv .venv-h100
+	.venv-h100/bin/pip install -q -e '.[test]' nvidia-cuda-nvcc nvidia-cuda-runtime \
+		jax==$(H100_JAX) jax-cuda13-plugin==$(H100_JAX) jax-cuda13-pjrt==$(H100_JAX)
+	touch $@
