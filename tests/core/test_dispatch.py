@@ -35,6 +35,21 @@ def test_hopper_gets_the_fastest_product_that_can_run(shape, act_format, backend
     assert reason in str(explanation)
 
 
+@pytest.mark.parametrize("rows", [1, 70, 4096])
+def test_this_jax_lowers_the_kernels_for_hopper(rows):
+    """Lowering needs no CUDA, so unlike a full compile it is checked on every supported jax."""
+
+    def layer(x, w):
+        y = jaxq.linear(x, jaxq.quantize(w, "fp8_row"), w[:, 0], act_format="fp8", backend="mosaic")
+        return jaxq.fake_quantize(y, "nvfp4")
+
+    with on("NVIDIA H100 80GB HBM3"):
+        traced = jax.jit(layer).trace(*(jax.ShapeDtypeStruct((each, 512), BF16) for each in (rows, 4096)))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert "triton" in text
+
+
 def test_another_device_gets_the_reference():
     with on("AMD Instinct MI300X"):
         assert "mosaic needs a Hopper GPU" in str(explain_product(8, 8, 8))

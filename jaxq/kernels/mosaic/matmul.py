@@ -18,14 +18,14 @@ from jaxq.formats.qarray import QArray
 from jaxq.kernels.device import Device
 from jaxq.kernels.mosaic.pipeline import BLOCK_AXIS, CLUSTER_AXIS, WARPGROUP_AXIS, Ring, Schedule, swizzled
 from jaxq.kernels.mosaic.tiling import CHUNK, SLAB, Tiling, choose_tiling
-from jaxq.kernels.mosaic.writer import Writer
+from jaxq.kernels.mosaic.writer import ROW_MULTIPLE, Writer
 from jaxq.kernels.operands import as_matrix
 from jaxq.kernels.padding import pad_to, round_up
 from jaxq.reference.linear import Operand, scales_after_sum
 
 _SHARED_MEMORY = 227 * 1024 - 512  # Less the barriers.
 _MOST_STAGES = 16
-_TMA_MULTIPLES = (1, 16, CHUNK)  # Of M, N and K.
+_TMA_MULTIPLES = (ROW_MULTIPLE, 16, CHUNK)  # Of M, N and K.
 _STAGE_ROWS = 8  # A stage is filled in groups of this many rows. The copy engine clips only a lone group.
 
 Multiply = Callable[[Any, Any, Any, int, slice], None]

@@ -16,9 +16,12 @@ from jaxq.kernels.mosaic.tiling import SLAB, Tiling
 from jaxq.kernels.padding import pad_to, round_up
 from jaxq.reference.linear import epilogue
 
+# The output's M must be a multiple of this. Before 0.11, jax swizzles only memory that is tiled.
+ROW_MULTIPLE = 1 if jax.__version_info__ >= (0, 11) else 8
 _AXES = (0, 1, 1)  # The output axis along which each factor varies: x's scale, w's scale and the bias.
 _BUFFERS = 2  # One fills while the other is copied out.
 _TMA_ALIGNMENT = 128
+_ALLOCATION_ALIGNMENT = 1024
 
 
 class Writer:
@@ -65,11 +68,14 @@ class Writer:
         }
         # Beside several vectors, wider buffers would cost the largest tiles a pipeline stage.
         width = math.gcd(schedule.n, tile.n, (128 if len(vectors) < 2 else 64) // dtype.itemsize)
-        # Swizzled against bank conflicts, but not tiled, which would need M to be a multiple of 8.
-        swizzle = [plgpu.SwizzleTransform(width * dtype.itemsize)] if width * dtype.itemsize >= 32 else []
-        buffers = plgpu.SMEM((tile.warpgroups, _BUFFERS, SLAB, width), dtype, transforms=tuple(swizzle))
+        tiling = [plgpu.TilingTransform((ROW_MULTIPLE, width))] if ROW_MULTIPLE > 1 else []
+        swizzle = (*tiling, plgpu.SwizzleTransform(width * dtype.itemsize)) if width * dtype.itemsize >= 32 else ()
+        buffers = plgpu.SMEM((tile.warpgroups, _BUFFERS, SLAB, width), dtype, transforms=swizzle)
         arrived = plgpu.Barrier(num_arrivals=max(1, len(vectors)), num_barriers=tile.warpgroups)
-        size = sum(math.prod(memory.shape) * memory.dtype.itemsize for memory in (buffers, *vectors.values()))
+        size = sum(
+            round_up(math.prod(memory.shape) * memory.dtype.itemsize, _ALLOCATION_ALIGNMENT)
+            for memory in (buffers, *vectors.values())
+        )
         return (buffers, vectors, arrived), size
 
     def prefetch(self, row: jax.Array, column: jax.Array) -> None:
