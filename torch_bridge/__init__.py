@@ -1,6 +1,7 @@
 """jaxq for PyTorch."""
 
 from torch_bridge import compat
+from torch_bridge.executable import SlowPathWarning
 from torch_bridge.layers import PackedWeight, QuantizedLinear
 from torch_bridge.models import linear_weight, quantize_model
 from torch_bridge.ops import (
@@ -16,11 +17,13 @@ from torch_bridge.ops import (
 )
 from torch_bridge.qtensor import QTensor
 from torch_bridge.transfer import to_jax, to_torch
+from torch_bridge.wrapper import wrap
 
 __all__ = [
     "PackedWeight",
     "QTensor",
     "QuantizedLinear",
+    "SlowPathWarning",
     "act_qdq",
     "amax",
     "compat",
@@ -35,4 +38,5 @@ __all__ = [
     "swiglu_qdq",
     "to_jax",
     "to_torch",
+    "wrap",
 ]

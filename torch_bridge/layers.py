@@ -26,9 +26,9 @@ class PackedWeight(nn.Module):
         self.format = q.format
         self._codes_dtype, self._scales_dtype = to_torch_dtype(q.format.codes_dtype), q.scales.dtype
         for name, part in (("codes", q.codes), ("scales", q.scales), ("global_scale", q.global_scale)):
-            self.register_buffer(name, None if part is None else part.view(_INTEGERS[part.itemsize]))
+            # A clone, since an op's result may lie in larger storage.
+            self.register_buffer(name, None if part is None else part.view(_INTEGERS[part.itemsize]).clone())
         self.register_buffer("encoding", torch.tensor(list(_encoding(q.format)), dtype=torch.uint8, device=q.device))
-        self.register_load_state_dict_pre_hook(_refuse_other_encodings)
 
     def forward(self) -> QTensor:
         global_scale = None if self.global_scale is None else self.global_scale.view(torch.float32)
@@ -49,6 +49,7 @@ class QuantizedLinear(nn.Module):
         self.packed, self.bias, self.act_format = packed, bias, act_format
         self.out_features, self.in_features = packed().shape
         self.register_buffer("_dtype_witness", packed.codes.new_empty(0, dtype=dtype), persistent=False)
+        self.register_load_state_dict_pre_hook(_refuse_other_encodings)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -69,11 +70,11 @@ def _encoding(format: jaxq.Format) -> bytes:
     return f"{format.element.name} {rows}x{columns} {format.scale_dtype.name}".encode()
 
 
-def _refuse_other_encodings(module: PackedWeight, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+def _refuse_other_encodings(layer: QuantizedLinear, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
     """Another format's bytes may have the right shapes, and would load without complaint."""
-    stored, own = state.get(f"{prefix}encoding"), _encoding(module.format)
+    stored, own = state.get(f"{prefix}packed.encoding"), _encoding(layer.packed.format)
     if stored is not None and (text := bytes(stored.tolist())) != own:
         raise RuntimeError(
-            f"{prefix}codes were saved as {text.decode()!r}, but the model holds {own.decode()!r}; "
+            f"{prefix}packed.codes were saved as {text.decode()!r}, but the model holds {own.decode()!r}; "
             "call quantize_model with the format that was saved"
         )

@@ -7,12 +7,14 @@ import jax
 import torch
 
 import jaxq
-from torch_bridge.call import wrap
 from torch_bridge.qtensor import QTensor
+from torch_bridge.wrapper import define_op
 
 Format = str | jaxq.Format
 Scale = torch.Tensor | float | None
 Seed = torch.Tensor | int | None
+
+_WIDE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _seeded(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,15 +29,19 @@ def _seed(key: Seed, x: torch.Tensor) -> Seed:
     return torch.full((), key, device=x.device) if isinstance(key, int) else key
 
 
-_quantize = wrap(_seeded(jaxq.quantize), differentiable=False)
-_from_parts = wrap(jaxq.QArray.from_parts, differentiable=False)
-_dequantize = wrap(jaxq.dequantize, differentiable=False)
-_fake_quantize = wrap(_seeded(jaxq.fake_quantize))
-_amax = wrap(jaxq.amax, differentiable=False)
-_linear = wrap(jaxq.linear)
-_act_qdq = wrap(jaxq.act_qdq)
-_swiglu_qdq = wrap(jaxq.swiglu_qdq)
-_rmsquant = wrap(jaxq.rmsquant, differentiable=False)
+def _autocast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, torch.Tensor) and value.dtype in _WIDE_DTYPES else value
+
+
+_quantize = define_op("quantize", _seeded(jaxq.quantize), differentiable=False, row_arguments=1)
+_from_parts = define_op("from_parts", jaxq.QArray.from_parts, differentiable=False)
+_dequantize = define_op("dequantize", jaxq.dequantize, differentiable=False, row_arguments=1)
+_fake_quantize = define_op("fake_quantize", _seeded(jaxq.fake_quantize), row_arguments=1)
+_amax = define_op("amax", jaxq.amax, differentiable=False, row_arguments=1)
+_linear = define_op("linear", jaxq.linear, row_arguments=1)
+_act_qdq = define_op("act_qdq", jaxq.act_qdq, row_arguments=1)
+_swiglu_qdq = define_op("swiglu_qdq", jaxq.swiglu_qdq, row_arguments=3)
+_rmsquant = define_op("rmsquant", jaxq.rmsquant, differentiable=False, row_arguments=1)
 
 
 def quantize(
@@ -87,7 +93,10 @@ def linear(
     fast_accum: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.linear`."""
+    """`jaxq.linear`. Under autocast, floating-point arguments are cast as `torch.nn.functional.linear`'s are."""
+    if isinstance(x, torch.Tensor) and torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
+        dtype = torch.get_autocast_dtype(kind)
+        x, w, bias = _autocast(x, dtype), _autocast(w, dtype), _autocast(bias, dtype)
     return _linear(
         x,
         w,

@@ -11,7 +11,7 @@ from torch_bridge.devices import jax_device
 from torch_bridge.dtypes import to_jax_dtype
 from torch_bridge.qtensor import QTensor, as_qarray, as_qtensor
 
-_ALIGNMENT = {"cpu": 64, "cuda": 256}  # What XLA's kernels may assume of a buffer.
+_CPU_ALIGNMENT, _CUDA_ALIGNMENT = 64, 256  # What XLA's kernels may assume of a buffer.
 
 
 @overload
@@ -27,7 +27,7 @@ def to_jax(t: torch.Tensor | QTensor) -> jax.Array | jaxq.QArray:
         return as_qarray(jax.tree.map(to_jax, t))
     if not isinstance(t, torch.Tensor):
         raise TypeError(f"got a {type(t).__name__}; pass a torch.Tensor or a QTensor")
-    device, t = jax_device(t.device), plain(t)
+    device, t = jax_device(t.device), _unpacked(plain(t))
     dtype = to_jax_dtype(t.dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise RuntimeError(
@@ -61,11 +61,18 @@ def to_torch(a: jax.Array | jaxq.QArray) -> torch.Tensor | QTensor:
 
 def plain(t: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA can read it: compact, aligned, and without lazy flags. It is copied only if need be."""
-    if t.layout != torch.strided:
+    if t.layout is not torch.strided:
         raise RuntimeError(f"the tensor's layout is {t.layout}, which JAX cannot take; call .to_dense() first")
-    t = t.detach().resolve_conj().resolve_neg()
-    if t.dtype == torch.float4_e2m1fn_x2:
-        t = t.view(torch.uint8)
-    if t.is_contiguous() and t.data_ptr() % _ALIGNMENT[t.device.type] == 0:
+    alignment = _CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT
+    if t.is_contiguous() and not (t.data_ptr() % alignment or t.is_neg() or t.is_conj()):
         return t
-    return t.clone(memory_format=torch.contiguous_format)
+    return _unpacked(t).clone(memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
+
+
+def as_bytes(t: torch.Tensor) -> torch.Tensor:
+    """A flat view of a plain tensor."""
+    return t.detach().as_strided((t.numel(),), (1,)).view(torch.uint8)
+
+
+def _unpacked(t: torch.Tensor) -> torch.Tensor:
+    return t.detach().view(torch.uint8) if t.dtype == torch.float4_e2m1fn_x2 else t.detach()

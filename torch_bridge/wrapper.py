@@ -1,88 +1,123 @@
-"""Calls a JAX function on torch tensors, through DLPack."""
+"""Makes torch functions of JAX functions."""
 
+import dataclasses
 import functools
+import hashlib
+import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import torch
+from torch import Tensor
 
 import jaxq
-from torch_bridge.devices import jax_device
+from torch_bridge import library, templates
 from torch_bridge.dtypes import to_jax_dtype
+from torch_bridge.program import Program, named, register
 from torch_bridge.qtensor import QTensor, as_qarray, as_qtensor
-from torch_bridge.transfer import to_jax, to_torch
 
-Flat = Callable[..., list[jax.Array]]
+_PROGRAMS_PER_FUNCTION = 256
 
 
-def wrap(fn: Callable[..., Any], *, differentiable: bool = True) -> Callable[..., Any]:
-    """A JAX function as a torch function. Arguments other than tensors reach it as they are."""
+def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A JAX function of pytrees of arrays as a torch function of pytrees of tensors, with gradients from `jax.vjp`.
 
-    @functools.lru_cache(256, typed=True)
-    def specialize(structure: Any, *constants: Any) -> Callable[..., Any]:
-        def call(*arrays: jax.Array) -> Any:
+    `fn` must be pure, as for `jax.jit`. Leaves other than tensors are static: they must be hashable, and each new
+    value compiles anew. A `QTensor` reaches `fn` as a `QArray`, and a `torch.dtype` as JAX's.
+    """
+    name = getattr(fn, "__name__", "function")
+    wrapped = _as_torch_function(Definition(f"{name}#{uuid.uuid4().hex}", fn))
+    wrapped.__name__, wrapped.__doc__ = name, fn.__doc__
+    return wrapped
+
+
+def define_op(name: str, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`wrap` for our own ops, whose names hold from one process to the next. The options are `Definition`'s."""
+    return _as_torch_function(Definition(name, fn, **options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """A wrapped function.
+
+    Attributes:
+        name: Unique.
+        fn: The JAX function.
+        differentiable: False detaches the results.
+        row_arguments: How many positional arguments have the rows that `buckets` may pad.
+        outputs_have_rows: As for `Program`.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    differentiable: bool = True
+    row_arguments: int = 0
+    outputs_have_rows: tuple[bool, ...] | None = None
+
+    def specialize(self, structure: Any, *leaves: Any) -> Program:
+        """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
+
+        def function(*arrays: jax.Array) -> Any:
             remaining = iter(arrays)
-            leaves = [
-                next(remaining) if each is None else to_jax_dtype(each) if isinstance(each, torch.dtype) else each
-                for each in constants
+            filled = [
+                next(remaining) if leaf is Tensor else to_jax_dtype(leaf) if isinstance(leaf, torch.dtype) else leaf
+                for leaf in leaves
             ]
-            args, kwargs = _convert(jax.tree.unflatten(structure, leaves), QTensor, as_qarray)
-            return _convert(fn(*args, **kwargs), jaxq.QArray, as_qtensor)
+            args, kwargs = _convert(jax.tree.unflatten(structure, filled), QTensor, as_qarray)
+            return _convert(self.fn(*args, **kwargs), jaxq.QArray, as_qtensor)
 
-        return jax.jit(call)
+        args, _ = jax.tree.unflatten(structure, leaves)
+        padded = 0 if any(map(_has_tall_blocks, leaves)) else _count_tensors(args[: self.row_arguments])
+        has_rows = tuple(index < padded for index in range(_count_tensors(leaves)))
+        # A user's constants may differ and yet print alike.
+        text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
+        name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        return register(Program(name, function, has_rows, self.outputs_have_rows))
+
+
+_specializers: weakref.WeakValueDictionary[str, Callable[..., Program]] = weakref.WeakValueDictionary()
+
+
+def _as_torch_function(definition: Definition) -> Callable[..., Any]:
+    name, differentiable = definition.name, definition.differentiable
+    specialize = _specializers[name] = functools.lru_cache(_PROGRAMS_PER_FUNCTION, typed=True)(definition.specialize)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        tensors = [leaf if differentiable else leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        function = specialize(structure, *(None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves))
-        structures = []
-
-        def flat(*arrays: jax.Array) -> list[jax.Array]:
-            outputs, output_structure = jax.tree.flatten(function(*arrays))
-            structures.append(output_structure)
-            return outputs
-
-        outputs = _Call.apply(flat, *tensors)
-        return jax.tree.unflatten(structures[0], outputs)
+        if torch.compiler.is_dynamo_compiling():
+            return _call_in_graph(name, differentiable, args, kwargs)
+        leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        try:
+            program = specialize(structure, *[Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        except TypeError as error:
+            raise RuntimeError(
+                f"{name.partition('#')[0]} takes tensors and hashable constants ({error}); convert it to a tensor"
+            ) from error
+        outputs = library.apply(program, tensors, differentiable)
+        return jax.tree_util.tree_unflatten(program.structures[len(outputs)], outputs)
 
     return wrapped
 
 
-class _Call(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: Flat, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.function = function
-        ctx.save_for_backward(*tensors)
-        return tuple(_run(function, *tensors))
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        wanted, count = ctx.needs_input_grad[1:], len(ctx.saved_tensors)
-
-        def pull_back(*arrays: jax.Array) -> list[jax.Array]:
-            gradients = jax.vjp(ctx.function, *arrays[:count])[1](list(arrays[count:]))
-            return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
-
-        gradients = iter(_run(pull_back, *ctx.saved_tensors, *cotangents))
-        return None, *(next(gradients) if is_wanted else None for is_wanted in wanted)
+def _call_in_graph(name: str, differentiable: bool, args: Any, kwargs: Any) -> Any:
+    """The same for TorchDynamo, which cannot trace JAX's pytrees."""
+    tensors: list[Tensor] = []
+    program = _program_for(name, templates.hollow((args, kwargs), tensors))
+    outputs = library.call(tensors if differentiable else [t.detach() for t in tensors], program)
+    return templates.fill(_result_template(program, len(outputs)), outputs)
 
 
-def _run(function: Flat, *tensors: torch.Tensor) -> list[torch.Tensor]:
-    devices = {tensor.device for tensor in tensors}
-    if len(devices) != 1:
-        raise RuntimeError(f"the tensors are on {sorted(map(str, devices))}; put them all on one device")
-    is_wide = any(tensor.dtype.itemsize >= 8 for tensor in tensors)
-    with jax.default_device(jax_device(*devices)), jax.enable_x64(is_wide):
-        try:
-            outputs = function(*map(to_jax, tensors))
-        except (TypeError, ValueError) as error:
-            raise RuntimeError(str(error)) from error
-    # Waiting for the results lets the caller overwrite its inputs, and cloning gives them to torch's allocator.
-    results = [to_torch(output).clone() for output in outputs]
-    if tensors[0].is_cuda:
-        torch.cuda.current_stream(*devices).synchronize()
-    return results
+@torch.compiler.assume_constant_result
+def _program_for(name: str, template: Any) -> str:
+    leaves, structure = jax.tree.flatten(templates.fill(template, None))
+    return _specializers[name](structure, *leaves).name
+
+
+@torch.compiler.assume_constant_result
+def _result_template(program: str, count: int) -> Any:
+    return templates.hollow(jax.tree.unflatten(named(program).structures[count], [Tensor] * count), [])
 
 
 def _convert(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
@@ -91,3 +126,13 @@ def _convert(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
         tree,
         is_leaf=lambda node: isinstance(node, kind),
     )
+
+
+def _count_tensors(tree: Any) -> int:
+    return sum(leaf is Tensor for leaf in jax.tree.leaves(tree))
+
+
+def _has_tall_blocks(leaf: Any) -> bool:
+    """Whether this is a format whose blocks span rows, and so would be cut differently once rows are flattened."""
+    is_format = isinstance(leaf, jaxq.Format) or (isinstance(leaf, str) and leaf in jaxq.format_names())
+    return is_format and jaxq.get_format(leaf).block[0] not in (1, None)

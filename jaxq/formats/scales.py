@@ -36,7 +36,8 @@ def amax(values: jax.Array, axis: tuple[int, ...] | None = None, *, finite_only:
     reduced = range(values.ndim) if axis is None else [each % values.ndim for each in axis]
     # Triton reduces an array that has an axis of length 1 only after a detour through shared memory.
     long_axes = [each for each, length in enumerate(values.shape) if length != 1]
-    top = jnp.max(sizes.squeeze(), [index for index, each in enumerate(long_axes) if each in reduced], initial=0)
+    sizes = sizes.squeeze([each for each in range(values.ndim) if each not in long_axes])
+    top = jnp.max(sizes, [index for index, each in enumerate(long_axes) if each in reduced], initial=0)
     return top.reshape([1 if each in reduced else length for each, length in enumerate(values.shape)])
 
 

@@ -13,7 +13,7 @@ def randn(*shape, device="cpu", dtype=torch.bfloat16, seed=0):
 
 def to_numpy(t):
     """By way of bytes, and not of the bridge."""
-    flat = torch.empty(t.numel(), dtype=t.dtype).copy_(t.detach().reshape(-1))
+    flat = torch.empty(t.numel(), dtype=t.dtype).copy_(t.detach().resolve_neg().reshape(-1))
     return flat.view(torch.uint8).numpy().view(to_jax_dtype(t.dtype)).reshape(t.shape)
 
 

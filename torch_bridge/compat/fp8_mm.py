@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import jaxq
-from torch_bridge.call import wrap
+from torch_bridge.wrapper import define_op
 
 _BF16, _E4M3, _F32 = torch.bfloat16, torch.float8_e4m3fn, torch.float32
 
@@ -123,10 +123,18 @@ def _jax_backward(
     return dx, dw, db, jaxq.amax(g)
 
 
-_quantized_product = wrap(_jax_quantized_product, differentiable=False)
-_product = wrap(_jax_product, differentiable=False)
-_forward = wrap(_jax_forward, differentiable=False)
-_backward = wrap(_jax_backward, differentiable=False)
+_quantized_product = define_op(
+    "fp8_mm.quantized_product", _jax_quantized_product, differentiable=False, row_arguments=1
+)
+_product = define_op("fp8_mm.product", _jax_product, differentiable=False, row_arguments=1)
+_forward = define_op("fp8_mm.forward", _jax_forward, differentiable=False, row_arguments=1)
+_backward = define_op(
+    "fp8_mm.backward",
+    _jax_backward,
+    differentiable=False,
+    row_arguments=2,
+    outputs_have_rows=(True, False, False, False),
+)
 
 
 def _check_dtypes(dtype: torch.dtype, **tensors: Tensor | None) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import jaxq
-from torch_bridge.call import wrap
+from torch_bridge.wrapper import define_op
 
 _NVFP4 = jaxq.get_format("nvfp4")
 _BY_ELEMENT = {
@@ -106,6 +106,6 @@ def _jax_decode(
     return values if ufp8_type else values * factor  # With scales that are powers of two, the brackets do not matter.
 
 
-_fake_quantize = wrap(_jax_fake_quantize)
-_quantize = wrap(_jax_quantize, differentiable=False)
-_decode = wrap(_jax_decode, differentiable=False)
+_fake_quantize = define_op("nvfp4.fake_quantize", _jax_fake_quantize, row_arguments=1)
+_quantize = define_op("nvfp4.quantize", _jax_quantize, differentiable=False)
+_decode = define_op("nvfp4.decode", _jax_decode, differentiable=False)

@@ -1,0 +1,98 @@
+"""Changing row counts share a bounded number of executables, and give the results of their own shapes."""
+
+import random
+
+import jax.numpy as jnp
+import pytest
+import torch
+
+import torch_bridge
+from tests import oracle
+from tests.bridge.support import assert_same, randn, rmsquant_tensors, to_numpy
+from tests.support import assert_product, exact_product
+from torch_bridge import buckets, runtime
+from torch_bridge.cache import Cache
+from torch_bridge.compat import fp8_mm
+
+
+@pytest.fixture(autouse=True)
+def fresh_caches(monkeypatch):
+    for name in ("plans", "executables", "_exact_rows"):
+        monkeypatch.setattr(runtime, name, Cache(1000))
+
+
+@pytest.fixture
+def always_padded(monkeypatch):
+    monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
+
+
+def test_every_row_count_up_to_8192_fits_one_of_22_sizes():
+    exact = set()
+    sizes = {rows: buckets.rows_to_compile(rows, exact) for rows in range(1, 8193)}
+    assert len(set(sizes.values())) == 22
+    assert all(rows <= size < (1.5 if rows > 512 else 2) * rows for rows, size in sizes.items())
+
+
+def test_a_thousand_row_counts(device):
+    x = randn(8192, 32, device=device)
+    want = x.abs().amax(1).cummax(0).values.float()
+    for rows in random.Random(0).choices(range(1, 8193), k=1000):
+        assert torch_bridge.amax(x[:rows]) == want[rows - 1]
+    assert len(runtime.executables) <= 22
+
+
+@pytest.mark.usefixtures("always_padded")
+@pytest.mark.parametrize("name", ["fp8", "fp8_row", "nvfp4", "fp8_32x32"])
+def test_padded_quantizers(name, device):
+    x = randn(3, 7, 64, device=device)
+    want, q = oracle.quantize(to_numpy(x), name), torch_bridge.quantize(x, name)
+    assert_same(q.codes, want.codes)
+    assert_same(q.scales, want.scales)
+    assert_same(torch_bridge.dequantize(q), want.values(oracle.BF16))
+
+
+def test_padding_changes_no_bit(device, monkeypatch):
+    x, *parameters = rmsquant_tensors(21, device, 256)
+    x, routes = x.view(3, 7, 256), randn(3, 7, device=device)
+
+    def results():
+        runtime.plans, runtime._exact_rows = Cache(1000), Cache(1000)
+        rounded = torch_bridge.fake_quantize(x, "nvfp4", tile=(8, 32), key=5)
+        return rounded, torch_bridge.swiglu_qdq(x, x, routes), torch_bridge.rmsquant(x, *parameters)[0]
+
+    exact = results()
+    monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
+    for got, want in zip(results(), exact, strict=True):
+        assert_same(got, want)
+    assert len(runtime.executables) == 6
+
+
+@pytest.mark.usefixtures("always_padded")
+def test_a_weight_with_as_many_rows_as_the_bucket_keeps_them(device):
+    x, w = (randn(rows, 64, device=device, dtype=torch.float32, seed=rows).requires_grad_() for rows in (13, 16))
+    g = randn(13, 16, device=device, dtype=torch.float32)
+    y = torch_bridge.linear(x, w)
+    y.backward(g)
+    for got, a, b in ((y, x, w), (x.grad, g, w.T), (w.grad, g.T, x.T)):
+        assert_product(to_numpy(got), exact_product(to_numpy(a), to_numpy(b)), 1e-5)
+    one = torch.ones(1, device=device)
+    gradients = fp8_mm.fp8_linear_backward_scaled(
+        g.bfloat16(), x.bfloat16(), w.bfloat16(), [1, 1, 1], *[one] * 6, one.clone()
+    )
+    assert [each.shape for each in gradients] == [(13, 64), (16, 64), (16,)]
+
+
+@pytest.mark.usefixtures("always_padded")
+def test_padding_hides_no_mistake():
+    with pytest.raises(RuntimeError, match=r"up has shape \(16, 32\), but must have shape \(13, 32\)"):
+        torch_bridge.swiglu_qdq(randn(13, 32), randn(16, 32))
+    with pytest.raises(RuntimeError, match=r"\(13, 33\)"):
+        torch_bridge.act_qdq(randn(13, 33))
+
+
+def test_caches_are_bounded(device):
+    runtime.plans.capacity = runtime.executables.capacity = 2
+    double = torch_bridge.wrap(lambda x: jnp.multiply(x, 2))
+    for size in (1, 2, 3, 4, 1):
+        assert double(torch.ones(size, device=device)).tolist() == [2] * size
+    assert len(runtime.plans) == len(runtime.executables) == 2

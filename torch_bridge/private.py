@@ -1,0 +1,23 @@
+"""Every use of a private torch or JAX name."""
+
+from typing import Any
+
+import torch
+from jax._src.lib import xla_client
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a `torch.func` transform or a tracer wants to see every op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    )
+
+
+def current_stream(device_index: int) -> int:
+    """`torch.cuda.current_stream(device_index).cuda_stream`, many times sooner."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def new_cuda_client() -> Any:
+    """A PJRT client with streams of its own, which gives memory back to the driver as soon as it is done with it."""
+    return xla_client.make_c_api_client("cuda", {"allocator": "platform", "preallocate": False}, None)

@@ -1,0 +1,42 @@
+"""A program's output shapes for fake tensors, whose sizes may be symbols."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from torch_bridge.devices import jax_device
+from torch_bridge.dtypes import to_jax_dtype, to_torch_dtype
+from torch_bridge.program import Aval, Program, tracing_for
+
+Size = int | torch.SymInt
+
+
+def outputs(program: Program, tensors: Sequence[Tensor]) -> list[tuple[list[Size], torch.dtype]]:
+    """Symbols stay symbols where JAX can carry them through. Any other is fixed, and torch then guards on its value."""
+    sizes: list[Any] = [size for t in tensors for size in t.shape if isinstance(size, torch.SymInt)]
+    leading: list[Any] = [size for size in tensors[0].shape[:-1] if isinstance(size, torch.SymInt)]
+    for free in (sizes, leading) if sizes else ():
+        with contextlib.suppress(Exception):  # JAX has many ways to refuse a symbol. A bad call fails again below.
+            return _trace(program, tensors, {str(size): size for size in free})
+    return _trace(program, tensors, {})
+
+
+def _trace(
+    program: Program, tensors: Sequence[Tensor], free: dict[str, torch.SymInt]
+) -> list[tuple[list[Size], torch.dtype]]:
+    symbols = jax.export.symbolic_shape(",".join(f"size{index}" for index in range(len(free)))) if free else ()
+    to_symbol = dict(zip(free, symbols, strict=True))
+    to_size = {str(symbol): size for symbol, size in zip(symbols, free.values(), strict=True)}
+
+    def converted(shape: Sequence[Any], table: dict[str, Any]) -> list[Any]:
+        return [table[str(size)] if str(size) in table else int(size) for size in shape]
+
+    inputs = [Aval(converted(t.shape, to_symbol), to_jax_dtype(t.dtype)) for t in tensors]
+    # The CPU's path has the same shapes as the kernels, and does not need to know them.
+    with tracing_for(jax_device(torch.device("cpu")), inputs):
+        results = jax.eval_shape(lambda *arrays: program(*arrays), *inputs)
+    return [(converted(each.shape, to_size), to_torch_dtype(each.dtype)) for each in results]
