@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +12,15 @@ import typer
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import matmul, memory_bound, report
-from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Ceilings, randn
+from benchmarks import bridge, matmul, memory_bound, report
+from benchmarks.measurement import Count, Row, ceilings
 
-SUITES = {"matmul": matmul.measure, "memory": memory_bound.measure}
+# The bridge comes first, since the profiler slows launches ever after.
+SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
+    "bridge": bridge.measure,
+    "matmul": matmul.measure,
+    "memory": memory_bound.measure,
+}
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -33,23 +38,16 @@ def main(
     results = json.loads(output.read_text()) if output.exists() else {}
     for suite in [] if render_only else suites or SUITES:
         torch.manual_seed(0)
-        ceilings = _measure_ceilings()
+        rows = [dataclasses.asdict(row) for row in SUITES[suite]()]
         results[suite] = {
             "machine": f"{torch.cuda.get_device_name()}, jax {jax.__version__}, torch {torch.__version__}",
-            "ceilings": dataclasses.asdict(ceilings),
-            "rows": [dataclasses.asdict(row) for row in SUITES[suite](ceilings)],
+            "ceilings": dataclasses.asdict(ceilings()),
+            "rows": rows,
         }
         output.write_text(json.dumps(results, indent=1) + "\n")
     page = report.render(results)
     output.with_suffix(".md").write_text(page)
     Console().print(Markdown(page))
-
-
-def _measure_ceilings() -> Ceilings:
-    source, target, size = randn(2**29), randn(2**29), 8192
-    x, w = matmul.operands(size, size, size)
-    times = race({"copy": lambda: target.copy_(source), "product": lambda: matmul.scaled_mm(x, w, True)}, ROUNDS)
-    return Ceilings(2 * source.nbytes / times["copy"], 2 * size**3 / times["product"])
 
 
 typer.run(main)

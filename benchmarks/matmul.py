@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import torch
 
 import jaxq
 import torch_bridge
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Ceilings, Rotation, Row, randn, require
-from torch_bridge import QTensor
+from benchmarks.measurement import ROUNDS, Rotation, Row, ceilings, fp8_operands, require, scaled_mm
 
 DEEPGEMM_WEIGHTS = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
 LARGE = [(512, 4096, 4096), (4096, 4096, 4096), (8192, 8192, 8192), *((4096, *w) for w in DEEPGEMM_WEIGHTS)]
@@ -26,26 +24,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def scaled_mm(x: QTensor, w: QTensor, fast_accum: bool = False) -> torch.Tensor:
-    return torch._scaled_mm(x.codes, w.codes.T, x.scales, w.scales, out_dtype=torch.bfloat16, use_fast_accum=fast_accum)
-
-
-def operands(m: int, n: int, k: int) -> list[QTensor]:
-    def quantized(t: torch.Tensor) -> QTensor:
-        scale = t.abs().max().float().reshape(1, 1) / 448
-        return QTensor((t / scale).to(torch.float8_e4m3fn), scale, None, jaxq.get_format("fp8"))
-
-    return [quantized(randn(m, k)), quantized(randn(n, k))]
-
-
-def measure(ceilings: Ceilings) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     for shapes, groups in ((LARGE, (FAST, ACCURATE, TRITON)), (FEW_ROWS, (SKINNY,))):
         for shape in shapes:
-            yield from _measure_shape(*shape, groups, ceilings)
+            yield from _measure_shape(*shape, groups)
 
 
-def _measure_shape(m: int, n: int, k: int, groups: tuple[str, ...], ceilings: Ceilings) -> Iterator[Row]:
-    x, w = operands(m, n, k)
+def _measure_shape(m: int, n: int, k: int, groups: tuple[str, ...]) -> Iterator[Row]:
+    x, w = fp8_operands(m, n, k)
     inputs, work = Rotation(x, w), f"{m}x{n}x{k}"
     exact = (x.codes.double() * x.scales) @ (w.codes.double() * w.scales).T
     ours = {group: inputs.in_jax(jax.jit(functools.partial(jaxq.linear, **_OPTIONS[group]))) for group in groups}
@@ -57,6 +43,6 @@ def _measure_shape(m: int, n: int, k: int, groups: tuple[str, ...], ceilings: Ce
         peer: inputs.in_torch(functools.partial(scaled_mm, fast_accum=group == FAST)) for group, peer in peer_of.items()
     }
     times = race(ours | peers, ROUNDS)
-    ceiling = max(2 * m * n * k / ceilings.fp8_flops_per_us, (m * k + n * k + 2 * m * n) / ceilings.bytes_per_us)
+    ceiling = max(2 * m * n * k / ceilings().fp8_flops_per_us, (m * k + n * k + 2 * m * n) / ceilings().bytes_per_us)
     for group, peer in peer_of.items():
         yield Row(group, work, times[group], peer, times[peer], ceiling)

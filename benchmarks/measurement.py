@@ -1,6 +1,7 @@
-"""What the suites share: a measurement, and inputs that do not stay in the L2."""
+"""What the suites share: a measurement, the ceilings, and inputs."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import jax
 import torch
 
+import jaxq
 import torch_bridge
-from benchmarks.clock import Contestant
+from benchmarks.clock import Contestant, race
+from torch_bridge import QTensor
 
 ROUNDS = 15
 _PAST_THE_L2 = 200 * 2**20
@@ -18,14 +21,14 @@ _MOST_COPIES = 64
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One piece of work, with median times in microseconds. `ceiling_us` is its time at the measured ceiling."""
+    """One piece of work, with median times in microseconds. `ceiling_us` is its time at the ceiling, if any."""
 
     group: str
     work: str
     ours_us: float
     peer: str
     peer_us: float
-    ceiling_us: float
+    ceiling_us: float = 0.0
 
     @property
     def speedup(self) -> float:
@@ -37,27 +40,41 @@ class Row:
 
 
 @dataclasses.dataclass(frozen=True)
+class Count:
+    """A figure that is not a time."""
+
+    group: str
+    work: str
+    value: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Ceilings:
     bytes_per_us: float
     fp8_flops_per_us: float
 
 
-def copies(*tensors: Any) -> list[tuple[Any, ...]]:
-    """Enough copies of some inputs that each has left the L2 before its next turn."""
-    size = sum(tensor.nbytes for tensor in jax.tree.leaves(tensors))
-    return [jax.tree.map(torch.clone, tensors) for _ in range(min(max(2, -(-_PAST_THE_L2 // size)), _MOST_COPIES))]
+@functools.cache
+def ceilings() -> Ceilings:
+    source, target, size = randn(2**29), randn(2**29), 8192
+    x, w = fp8_operands(size, size, size)
+    times = race({"copy": lambda: target.copy_(source), "product": lambda: scaled_mm(x, w, True)}, ROUNDS)
+    return Ceilings(2 * source.nbytes / times["copy"], 2 * size**3 / times["product"])
 
 
 class Rotation:
-    """Hands the next copy to whichever contestant runs, so that none finds what another has just read."""
+    """Hands the next copy of some inputs to whichever contestant runs, so that none finds them in the L2."""
 
     def __init__(self, *tensors: Any) -> None:
-        self._torch = copies(*tensors)
-        self._jax = [[torch_bridge.to_jax(tensor) for tensor in each] for each in self._torch]
-        self._turn = itertools.cycle(range(len(self._torch)))
+        size = sum(tensor.nbytes for tensor in jax.tree.leaves(tensors))
+        self.copies = [
+            jax.tree.map(torch.clone, tensors) for _ in range(min(max(2, -(-_PAST_THE_L2 // size)), _MOST_COPIES))
+        ]
+        self._jax = [[torch_bridge.to_jax(tensor) for tensor in each] for each in self.copies]
+        self._turn = itertools.cycle(range(len(self.copies)))
 
     def in_torch(self, function: Callable[..., Any]) -> Contestant:
-        return self._contestant(function, self._torch)
+        return self._contestant(function, self.copies)
 
     def in_jax(self, function: Callable[..., Any]) -> Contestant:
         return self._contestant(function, self._jax)
@@ -73,3 +90,15 @@ def require(condition: Any, work: str) -> None:
 
 def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def scaled_mm(x: QTensor, w: QTensor, fast_accum: bool = False) -> torch.Tensor:
+    return torch._scaled_mm(x.codes, w.codes.T, x.scales, w.scales, out_dtype=torch.bfloat16, use_fast_accum=fast_accum)
+
+
+def fp8_operands(m: int, n: int, k: int) -> list[QTensor]:
+    def quantized(t: torch.Tensor) -> QTensor:
+        scale = t.abs().max().float().reshape(1, 1) / 448
+        return QTensor((t / scale).to(torch.float8_e4m3fn), scale, None, jaxq.get_format("fp8"))
+
+    return [quantized(randn(m, k)), quantized(randn(n, k))]

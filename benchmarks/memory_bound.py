@@ -10,48 +10,36 @@ import torch
 
 import jaxq
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Ceilings, Rotation, Row, randn, require
+from benchmarks.measurement import ROUNDS, Rotation, Row, ceilings, randn, require
 
 SHAPE = (16384, 4096)
 QUANTIZERS, RMSQUANT_FEW, RMSQUANT_MANY = "quantizers", "rmsquant, few rows", "rmsquant"
 
 
-def measure(ceilings: Ceilings) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     x = randn(*SHAPE)
-    yield _measure(QUANTIZERS, "act_qdq", jaxq.act_qdq, [x], ceilings)
+    yield _measure(QUANTIZERS, "act_qdq", jaxq.act_qdq, [x])
     swiglu = functools.partial(jaxq.swiglu_qdq, limit=10)
     yield _measure(
-        QUANTIZERS,
-        "swiglu_qdq",
-        swiglu,
-        [x, randn(*SHAPE), torch.rand(SHAPE[0], device="cuda")],
-        ceilings,
-        tolerance=1e-3,
+        QUANTIZERS, "swiglu_qdq", swiglu, [x, randn(*SHAPE), torch.rand(SHAPE[0], device="cuda")], tolerance=1e-3
     )
     for format in map(jaxq.get_format, jaxq.format_names()):
         for op in (jaxq.quantize, jaxq.fake_quantize):
             work, function = f"{op.__name__} {format.name}", functools.partial(op, format=format)
-            yield _measure(QUANTIZERS, work, function, [x], ceilings, reads=2 if format.has_outer_scale else 1)
+            yield _measure(QUANTIZERS, work, function, [x], reads=2 if format.has_outer_scale else 1)
     for rows in (1, 8, 32, 16384):
         group = RMSQUANT_FEW if rows <= 32 else RMSQUANT_MANY
-        yield _measure(group, f"{rows}x2048", jaxq.rmsquant, rmsquant_inputs(rows), ceilings, tolerance=1e-3)
+        yield _measure(group, f"{rows}x2048", jaxq.rmsquant, rmsquant_inputs(rows), tolerance=1e-3)
 
 
-def rmsquant_inputs(rows: int, width: int = 2048) -> list[torch.Tensor]:
+def rmsquant_inputs(rows: int, width: int = 2048) -> list[Any]:
     with torch.device("cuda"):
         rotation = torch.randperm(width).int(), torch.randint(2, (width,), dtype=torch.int8) * 2 - 1
         return [randn(rows, width), randn(width), *rotation, torch.linspace(-0.065, 0.065, 15)]
 
 
 def _measure(
-    group: str,
-    work: str,
-    op: Callable[..., Any],
-    tensors: list[torch.Tensor],
-    ceilings: Ceilings,
-    *,
-    reads: int = 1,
-    tolerance: float = 0,
+    group: str, work: str, op: Callable[..., Any], tensors: list[torch.Tensor], *, reads: int = 1, tolerance: float = 0
 ) -> Row:
     """`tolerance` is the share of results that may differ from the reference's."""
     inputs = Rotation(*tensors)
@@ -63,7 +51,7 @@ def _measure(
     require(_agree(got, want, tolerance), work)
     times = race(contestants, ROUNDS)
     traffic = reads * sum(tensor.nbytes for tensor in tensors) + sum(array.nbytes for array in got)
-    return Row(group, work, times["ours"], "our XLA path", times["xla"], traffic / ceilings.bytes_per_us)
+    return Row(group, work, times["ours"], "our XLA path", times["xla"], traffic / ceilings().bytes_per_us)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import matmul, memory_bound
-from benchmarks.measurement import ROUNDS, Row
+from benchmarks import bridge, matmul, memory_bound
+from benchmarks.measurement import ROUNDS, Count, Row
 
 _METHOD = f"""\
 # Benchmarks
@@ -21,13 +21,15 @@ within a row.
 "Of ceiling" compares with a 1 GiB copy, counting each input once (twice where a tensor-wide amax comes first) and each
 output once. For a product that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast
 accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16.
+
+Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing.
 """
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     meaning: str
-    summarize: Callable[[Sequence[Row]], float]
+    summarize: Callable[[Sequence[Any]], float]
     bound: float
     is_upper_bound: bool = False
 
@@ -44,6 +46,14 @@ def _longest(rows: Sequence[Row]) -> float:
     return max(row.ours_us for row in rows)
 
 
+def _worst_slowdown(rows: Sequence[Row]) -> float:
+    return max(1 / row.speedup for row in rows)
+
+
+def _largest(counts: Sequence[Count]) -> float:
+    return max(count.value for count in counts)
+
+
 _SPEEDUP = "speed over the peer's, geometric mean"
 TARGETS = {
     matmul.FAST: Target(_SPEEDUP, _mean_speedup, 0.97),
@@ -53,14 +63,18 @@ TARGETS = {
     memory_bound.QUANTIZERS: Target("least share of copy bandwidth", _least_share, 0.85),
     memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4.5, is_upper_bound=True),
     memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.16),
+    bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
+    bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
+    bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),
+    bridge.COMPILES: Target("compiles", _largest, 24, is_upper_bound=True),
 }
 
 
 def render(results: dict[str, Any]) -> str:
-    groups: dict[str, list[Row]] = {}
+    groups: dict[str, list[Any]] = {}
     for suite in results.values():
         for row in suite["rows"]:
-            groups.setdefault(row["group"], []).append(Row(**row))
+            groups.setdefault(row["group"], []).append(Count(**row) if "value" in row else Row(**row))
     machines = [
         [
             name,
@@ -71,17 +85,25 @@ def render(results: dict[str, Any]) -> str:
         for name, suite in results.items()
     ]
     sections = [_METHOD, _table(["suite", "measured on", "copy, TB/s", "FP8, TFLOP/s"], machines), "## Targets\n"]
-    sections.append(_table(["work", "figure", "measured", "target", ""], (_verdict(*each) for each in groups.items())))
-    for group, rows in groups.items():
-        cells = (
-            [row.work, f"{row.ours_us:.1f}", f"{row.peer_us:.1f}", f"{row.speedup:.2f}", f"{row.share:.2f}"]
-            for row in rows
+    sections.append(
+        _table(
+            ["work", "figure", "measured", "target", ""],
+            (_verdict(group, rows) for group, rows in groups.items() if group in TARGETS),
         )
-        sections += [
-            f"## {group}\n",
-            _table(["work", "jaxq, us", f"{rows[0].peer}, us", "speed ratio", "of ceiling"], cells),
-        ]
+    )
+    for group, rows in groups.items():
+        sections += [f"## {group}\n", _details(rows)]
     return "\n".join(sections)
+
+
+def _details(rows: Sequence[Any]) -> str:
+    if isinstance(rows[0], Count):
+        return _table(["count", "measured"], ([count.work, f"{count.value:.3g}"] for count in rows))
+    header = ["work", "jaxq, us", f"{rows[0].peer}, us", "speed ratio", "of ceiling"][: 5 if rows[0].ceiling_us else 4]
+    cells = (
+        [row.work, f"{row.ours_us:.1f}", f"{row.peer_us:.1f}", f"{row.speedup:.2f}", f"{row.share:.2f}"] for row in rows
+    )
+    return _table(header, (each[: len(header)] for each in cells))
 
 
 def _verdict(group: str, rows: Sequence[Row]) -> list[str]:
@@ -91,7 +113,7 @@ def _verdict(group: str, rows: Sequence[Row]) -> list[str]:
     return [
         group,
         target.meaning,
-        f"{figure:.3f}",
+        f"{figure:.3g}",
         f"{'at most' if target.is_upper_bound else 'at least'} {target.bound}",
         "met" if met else "missed",
     ]
