@@ -8,10 +8,37 @@ import torch
 _MEMORY_SETTINGS = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
-def jax_device(device: torch.device) -> jax.Device:
-    # JAX reads this when its back end starts, and by default then reserves 75% of the GPU.
+_may_have_started = _is_forked = False
+
+
+def prepare_jax() -> None:
+    """Call it before anything that may start JAX's back end, which by default then reserves 75% of the GPU."""
+    global _may_have_started
+    refuse_forked_process()
+    _may_have_started = True
     if not any(setting in os.environ for setting in _MEMORY_SETTINGS):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def refuse_forked_process() -> None:
+    """A call there would wait forever for threads that the fork left behind."""
+    if _is_forked:
+        raise RuntimeError(
+            "JAX cannot run in a process forked after it started; give the DataLoader multiprocessing_context='spawn'"
+        )
+
+
+def _after_fork() -> None:
+    global _is_forked
+    _is_forked = _may_have_started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def jax_device(device: torch.device) -> jax.Device:
+    prepare_jax()
     if device.type == "cpu":
         return jax.local_devices(backend="cpu")[0]
     if device.type != "cuda":

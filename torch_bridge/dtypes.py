@@ -14,4 +14,8 @@ def to_jax_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def to_torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    if not hasattr(torch, dtype.name):
+        raise RuntimeError(
+            f"torch has no type for {dtype.name}; return 4-bit codes packed in uint8, and keys as their key_data"
+        )
     return getattr(torch, dtype.name)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_bridge.buckets import Shape
 from torch_bridge.devices import jax_device
 from torch_bridge.dtypes import to_jax_dtype, to_torch_dtype
-from torch_bridge.program import Aval, Program, tracing_for
+from torch_bridge.program import Aval, Program
 from torch_bridge.recording.steps import Unrecordable
 from torch_bridge.transfer import as_bytes, to_jax, to_torch
 
@@ -37,8 +37,8 @@ class Executable:
         self._compiled: Any = None
         # A function of its own, so that what JAX caches for it goes when this does.
         function = jax.jit(lambda *arrays: program(*arrays), keep_unused=True)
-        with tracing_for(self._jax_device, self._inputs):
-            outputs = function.eval_shape(*self._inputs)
+        with jax.default_device(self._jax_device), self._program.precision(self._inputs):
+            outputs, self.structure = jax.tree.flatten(function.eval_shape(*self._inputs))
             self.output_shapes = [each.shape for each in outputs]
             self._outputs = [(each.shape, each.size, to_torch_dtype(each.dtype)) for each in outputs]
             if outputs and not any(each.size for each in outputs):
@@ -81,12 +81,12 @@ class Executable:
     def _run_through_dlpack(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if self._device.type == "cuda":
             self._refuse_capture(self._objection)
-        with tracing_for(self._jax_device, self._inputs):
+        with jax.default_device(self._jax_device), self._program.precision(self._inputs):
             arrays = [
                 to_jax(_padded(t, each.size).view(each.shape)) for t, each in zip(inputs, self._inputs, strict=True)
             ]
             results = jax.block_until_ready(self._compiled(*arrays))  # From here on, the inputs may be overwritten.
-        for output, result in zip(outputs, results, strict=True):
+        for output, result in zip(outputs, jax.tree.leaves(results), strict=True):
             output.view(-1).copy_(to_torch(result).reshape(-1)[: output.numel()])
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()  # JAX reuses the results' memory at once.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 import jaxq
@@ -26,7 +27,7 @@ def _seeded(op: Callable[..., Any]) -> Callable[..., Any]:
 
 def _seed(key: Seed, x: torch.Tensor) -> Seed:
     """As a tensor, so that a new seed is not a new program."""
-    return torch.full((), key, device=x.device) if isinstance(key, int) else key
+    return torch.full((), int(key), device=getattr(x, "device", None)) if isinstance(key, (int, np.integer)) else key
 
 
 def _autocast(value: Any, dtype: torch.dtype) -> Any:

@@ -1,9 +1,11 @@
 """Every use of a private torch or JAX name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from jax._src.lib import xla_client
+from torch.autograd import forward_ad
 
 
 def is_intercepted() -> bool:
@@ -13,11 +15,17 @@ def is_intercepted() -> bool:
     )
 
 
+def has_tangents(tensors: Sequence[torch.Tensor]) -> bool:
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
 def current_stream(device_index: int) -> int:
     """`torch.cuda.current_stream(device_index).cuda_stream`, many times sooner."""
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
-def new_cuda_client() -> Any:
+def new_cuda_client(device_index: int) -> Any:
     """A PJRT client with streams of its own, which gives memory back to the driver as soon as it is done with it."""
-    return xla_client.make_c_api_client("cuda", {"allocator": "platform", "preallocate": False}, None)
+    return xla_client.make_c_api_client(
+        "cuda", {"allocator": "platform", "preallocate": False, "visible_devices": [device_index]}, None
+    )

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 Aval = jax.ShapeDtypeStruct
 
@@ -24,7 +25,7 @@ class Program:
         function: From arrays to a pytree of arrays.
         has_rows: For each input, whether rows of zeros may be added to it: see `buckets`.
         outputs_have_rows: The same for each output. None says that their shapes tell.
-        structures: That of the result, by its number of leaves, as far as it has been traced.
+        is_wide: Whether a constant asks for a 64-bit type.
         pull_backs: The programs derived from this one, which live as long as it does.
     """
 
@@ -32,42 +33,49 @@ class Program:
     function: Callable[..., Any]
     has_rows: tuple[bool, ...] = ()
     outputs_have_rows: tuple[bool, ...] | None = None
-    structures: dict[int, Any] = dataclasses.field(default_factory=dict)
+    is_wide: bool = False
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
 
-    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+    def __call__(self, *arrays: jax.Array) -> Any:
         try:
-            leaves, structure = jax.tree.flatten(self.function(*arrays))
+            return self.function(*arrays)
         except (TypeError, ValueError) as error:
             raise RuntimeError(str(error)) from error
-        self.structures[len(leaves)] = structure
-        return leaves
 
     def __str__(self) -> str:
         return self.name.partition("#")[0]
 
-    def pull_back(self, wanted: str) -> "Program":
-        """From the inputs and the outputs' cotangents to the gradients of those inputs for which `wanted` has a 1."""
+    @contextlib.contextmanager
+    def precision(self, inputs: Sequence[Aval]) -> Iterator[None]:
+        """Turns 64-bit types on if an argument has one, so that nothing is narrowed."""
+        with jax.enable_x64(jax.enable_x64.value or self.is_wide or any(is_wide(each.dtype) for each in inputs)):
+            yield
+
+    def pull_back(self, masks: str) -> "Program":
+        """From the inputs and some cotangents to some gradients.
+
+        `masks`, such as "101/10", marks the inputs whose gradient is wanted and the outputs whose cotangent is given.
+        """
+        wanted, given = ([flag == "1" for flag in mask] for mask in masks.split("/"))
 
         def gradients(*arrays: jax.Array) -> list[jax.Array]:
             inputs, cotangents = arrays[: len(wanted)], arrays[len(wanted) :]
 
-            def differentiable_part(chosen: dict[int, jax.Array]) -> list[jax.Array]:
+            def used_outputs(chosen: dict[int, jax.Array]) -> list[jax.Array]:
                 outputs = self(*(chosen.get(index, each) for index, each in enumerate(inputs)))
-                return [each for each in outputs if jnp.issubdtype(each.dtype, jnp.inexact)]
+                return list(compress(jax.tree.leaves(outputs), given))
 
-            _, pull = jax.vjp(
-                differentiable_part, {index: inputs[index] for index, flag in enumerate(wanted) if flag == "1"}
-            )
+            # Without the others, whose derivative may be NaN even where their cotangent is zero.
+            _, pull = jax.vjp(used_outputs, dict(compress(enumerate(inputs), wanted)))
             # For complex numbers, torch's gradients are the conjugates of JAX's.
             return [each.conj() for each in pull([each.conj() for each in cotangents])[0].values()]
 
-        if wanted not in self.pull_backs:
+        if masks not in self.pull_backs:
             # An op with rows has one differentiable output, which has them too.
             has_rows = (*self.has_rows, True) if any(self.has_rows) and _VJP not in self.name else ()
-            outputs_have_rows = tuple(each for each, flag in zip(has_rows, wanted, strict=False) if flag == "1")
-            self.pull_backs[wanted] = Program(f"{self.name}{_VJP}{wanted}", gradients, has_rows, outputs_have_rows)
-        return self.pull_backs[wanted]
+            name = f"{self.name}{_VJP}{masks}"
+            self.pull_backs[masks] = Program(name, gradients, has_rows, tuple(compress(has_rows, wanted)), self.is_wide)
+        return self.pull_backs[masks]
 
 
 def register(program: Program) -> Program:
@@ -82,14 +90,10 @@ def named(name: str) -> Program:
             f"this process has no program {root!r}; a graph that holds jaxq's ops must be traced where it runs"
         )
     program = _by_name[root]
-    for wanted in derivatives:
-        program = program.pull_back(wanted)
+    for masks in derivatives:
+        program = program.pull_back(masks)
     return program
 
 
-@contextlib.contextmanager
-def tracing_for(device: jax.Device, inputs: Sequence[Aval]) -> Iterator[None]:
-    """JAX's settings for a call. 64-bit types are on if an input has one, so that nothing is narrowed."""
-    is_wide = any(each.dtype.name in ("int64", "uint64", "float64", "complex128") for each in inputs)
-    with jax.default_device(device), jax.enable_x64(is_wide or jax.enable_x64.value):
-        yield
+def is_wide(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in ("int64", "uint64", "float64", "complex128")

@@ -1,13 +1,16 @@
 """A `jaxq.QArray` as PyTorch sees it."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import torch
 
 import jaxq
 from torch_bridge.dtypes import to_jax_dtype, to_torch_dtype
+
+_PACKED = (torch.uint8, torch.float4_e2m1fn_x2)
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +26,8 @@ class QTensor:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] * self.format.codes_per_byte))
+        *leading, width = self.codes.shape
+        return torch.Size((*leading, 2 * width if self.codes.dtype in _PACKED else width))
 
     @property
     def device(self) -> torch.device:
@@ -31,10 +35,18 @@ class QTensor:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in jax.tree.leaves(self))
+        return sum(part.numel() * part.element_size() for part in _parts(self) if part is not None)
 
-    def to(self, device: torch.device | str) -> Self:
-        return jax.tree.map(lambda tensor: tensor.to(device), self)
+    def to(self, device: torch.device | str) -> "QTensor":
+        return self._map(lambda part: part.to(device))
+
+    def detach(self) -> "QTensor":
+        return self._map(torch.Tensor.detach)
+
+    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "QTensor":
+        """Not `jax.tree.map`, which torch.compile cannot trace."""
+        global_scale = None if self.global_scale is None else function(self.global_scale)
+        return QTensor(function(self.codes), function(self.scales), global_scale, self.format, self.source_dtype)
 
 
 def as_qarray(q: QTensor) -> jaxq.QArray:

@@ -5,12 +5,14 @@ import dataclasses
 import math
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from torch_bridge import buckets
 from torch_bridge.buckets import Shape
 from torch_bridge.cache import Cache
+from torch_bridge.devices import refuse_forked_process
 from torch_bridge.executable import Executable
 from torch_bridge.program import Program
 from torch_bridge.transfer import plain
@@ -35,8 +37,9 @@ _exact_rows: Cache[set[int]] = Cache(4096)
 _cold_path = threading.RLock()
 
 
-def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The results are new, contiguous tensors, and the inputs may be overwritten at once."""
+def run(program: Program, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+    """The result's structure and its leaves: new, contiguous tensors. The inputs may be overwritten at once."""
+    refuse_forked_process()
     signature = (program, *[(t.shape, t.dtype, t.device) for t in tensors])
     plan = plans.get(signature)
     executable = None if plan is None else executables.get(plan.key)
@@ -44,7 +47,7 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
         with _cold_path:
             plan, executable = _make_plan(program, tensors)
             plans.put(signature, plan)
-    return executable(list(map(plain, tensors)), plan.output_shapes)
+    return executable.structure, executable(list(map(plain, tensors)), plan.output_shapes)
 
 
 def _make_plan(program: Program, tensors: Sequence[Tensor]) -> tuple[Plan, Executable]:

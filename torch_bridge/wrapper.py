@@ -15,7 +15,7 @@ from torch import Tensor
 import jaxq
 from torch_bridge import library, templates
 from torch_bridge.dtypes import to_jax_dtype
-from torch_bridge.program import Program, named, register
+from torch_bridge.program import Program, is_wide, register
 from torch_bridge.qtensor import QTensor, as_qarray, as_qtensor
 
 _PROGRAMS_PER_FUNCTION = 256
@@ -71,10 +71,11 @@ class Definition:
         args, _ = jax.tree.unflatten(structure, leaves)
         padded = 0 if any(map(_has_tall_blocks, leaves)) else _count_tensors(args[: self.row_arguments])
         has_rows = tuple(index < padded for index in range(_count_tensors(leaves)))
+        wide = any(isinstance(leaf, torch.dtype) and is_wide(to_jax_dtype(leaf)) for leaf in leaves)
         # A user's constants may differ and yet print alike.
         text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
         name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-        return register(Program(name, function, has_rows, self.outputs_have_rows))
+        return register(Program(name, function, has_rows, self.outputs_have_rows, wide))
 
 
 _specializers: weakref.WeakValueDictionary[str, Callable[..., Program]] = weakref.WeakValueDictionary()
@@ -84,9 +85,7 @@ def _as_torch_function(definition: Definition) -> Callable[..., Any]:
     name, differentiable = definition.name, definition.differentiable
     specialize = _specializers[name] = functools.lru_cache(_PROGRAMS_PER_FUNCTION, typed=True)(definition.specialize)
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return _call_in_graph(name, differentiable, args, kwargs)
+    def eager(args: Any, kwargs: Any) -> Any:
         leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         try:
@@ -95,18 +94,27 @@ def _as_torch_function(definition: Definition) -> Callable[..., Any]:
             raise RuntimeError(
                 f"{name.partition('#')[0]} takes tensors and hashable constants ({error}); convert it to a tensor"
             ) from error
-        outputs = library.apply(program, tensors, differentiable)
-        return jax.tree_util.tree_unflatten(program.structures[len(outputs)], outputs)
+        structure, outputs = library.apply(program, tensors, differentiable)
+        result = jax.tree_util.tree_unflatten(structure, outputs)
+        if differentiable and len(outputs) > 1 and any(t.requires_grad for t in outputs):
+            return _convert(result, QTensor, QTensor.detach)
+        return result
+
+    outside_the_graph = torch.compiler.disable(eager, reason=templates.LIMITS)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return eager(args, kwargs)
+        # TorchDynamo cannot trace JAX's pytrees.
+        tensors: list[Tensor] = []
+        if (arguments := templates.hollow((args, kwargs), tensors)) is not None:
+            program = _program_for(name, arguments)
+            outputs = library.call(tensors if differentiable else [t.detach() for t in tensors], program)
+            if (result := _result_template(program)) is not None:
+                return templates.fill(result, outputs)
+        return outside_the_graph(args, kwargs)
 
     return wrapped
-
-
-def _call_in_graph(name: str, differentiable: bool, args: Any, kwargs: Any) -> Any:
-    """The same for TorchDynamo, which cannot trace JAX's pytrees."""
-    tensors: list[Tensor] = []
-    program = _program_for(name, templates.hollow((args, kwargs), tensors))
-    outputs = library.call(tensors if differentiable else [t.detach() for t in tensors], program)
-    return templates.fill(_result_template(program, len(outputs)), outputs)
 
 
 @torch.compiler.assume_constant_result
@@ -116,8 +124,9 @@ def _program_for(name: str, template: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _result_template(program: str, count: int) -> Any:
-    return templates.hollow(jax.tree.unflatten(named(program).structures[count], [Tensor] * count), [])
+def _result_template(program: str) -> Any:
+    structure = library.traced_structure(program)
+    return templates.hollow(jax.tree.unflatten(structure, [Tensor] * structure.num_leaves), [])
 
 
 def _convert(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

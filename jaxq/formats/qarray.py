@@ -38,6 +38,9 @@ class QArray:
     ) -> Self:
         """Checks and wraps stored tensors. E8M0 scales may be `uint8`, and a per-tensor scale a scalar."""
         format = get_format(format)
+        for name, part in (("scales", scales), ("global_scale", global_scale)):
+            if isinstance(part, np.ndarray) and part.dtype == np.float64:
+                raise TypeError(f"{name} is float64, which JAX would narrow unchecked; convert it to float32")
         codes, scales = jnp.asarray(codes), jnp.asarray(scales)
         if format.scale_dtype == E8M0 and scales.dtype == jnp.uint8:
             scales = scales.view(E8M0)

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 import pytest
 import torch
 
+import jaxq
 import torch_bridge
 from tests import oracle
 from tests.bridge.support import assert_same, randn, rmsquant_tensors, to_numpy
 from tests.support import assert_product, exact_product
 from torch_bridge import buckets, runtime
 from torch_bridge.cache import Cache
-from torch_bridge.compat import fp8_mm
+from torch_bridge.compat import fp8_mm, nvfp4
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +50,14 @@ def test_padded_quantizers(name, device):
     assert_same(q.codes, want.codes)
     assert_same(q.scales, want.scales)
     assert_same(torch_bridge.dequantize(q), want.values(oracle.BF16))
+
+
+@pytest.mark.usefixtures("always_padded")
+def test_padded_scales_in_the_128x4_layout(device):
+    x = randn(300, 64, device=device)
+    _, scales = nvfp4.nvfp4_quantize(x, torch.tensor(512.0))
+    want = jaxq.swizzle_scales(oracle.quantize(to_numpy(x), "nvfp4", scale=2.0**-9).scales)
+    assert_same(scales, want.view(jnp.uint8).reshape(384, 4))
 
 
 def test_padding_changes_no_bit(device, monkeypatch):

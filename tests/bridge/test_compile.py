@@ -1,7 +1,9 @@
 """The ops under torch's compilers, modes and checks."""
 
+import collections
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -117,6 +119,26 @@ def test_a_compiled_function_notices_new_constants_and_returns_pytrees(device):
         assert (got["q"].format, other["q"].format.name) == (jaxq.get_format(format), "nvfp4")
         assert_same(got["q"].scales, torch_bridge.quantize(x, format).scales)
         assert_same(got["pair"].low, -x * n)
+
+
+def test_ordered_results_and_a_qtensors_attributes():
+    ordered = torch_bridge.wrap(lambda x: collections.OrderedDict(loss=x + 1, aux=x + 2))
+
+    def function(x):
+        q = torch_bridge.quantize(x, "mxfp4").to("cpu")
+        return ordered(x)["loss"], q.shape, q.nbytes
+
+    loss, shape, size = torch.compile(function, fullgraph=True, backend="eager")(torch.zeros(2))
+    assert (loss.tolist(), shape, size) == ([1, 1], (2,), 2)
+
+
+def test_what_a_graph_cannot_hold_runs_outside_it():
+    applied = torch_bridge.wrap(lambda x, function: function(x))
+    partial = torch_bridge.wrap(lambda x: jax.tree_util.Partial(abs, x + 1))
+    compiled = torch.compile(lambda x, function: partial(applied(x, function)).args[0], backend="eager")
+    assert [compiled(torch.zeros(()), lambda x, n=n: x + n).item() for n in (1, 2)] == [2, 3]
+    with pytest.raises(Exception, match="take and return only"):
+        torch.compile(lambda x: partial(x), fullgraph=True, backend="eager")(torch.zeros(()))
 
 
 def test_autocast(device):

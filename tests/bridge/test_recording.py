@@ -65,6 +65,7 @@ def test_the_marker_speaks_this_xlas_c_api():
 
 def test_the_private_names_of_torch_and_jax_have_not_moved():
     assert not private.is_intercepted()
+    assert not private.has_tangents([])
     with FlopCounterMode(display=False):
         assert private.is_intercepted()
     assert callable(xla_client.make_c_api_client)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import jaxq
 import torch_bridge
@@ -52,10 +54,35 @@ def test_first_and_second_derivatives(dtype, device):
     assert torch.autograd.gradgradcheck(function, inputs)
 
 
+def test_each_call_gets_its_own_structure():
+    by_size = wrap(lambda x: {"big" if x.size > 2 else "small": x})
+    for dtype, size in ((torch.float32, 2), (torch.float16, 5), (torch.float32, 2)):
+        x = torch.ones(size, dtype=dtype)
+        for mode in (contextlib.nullcontext(), FlopCounterMode(display=False)):
+            with mode:
+                assert list(by_size(x)) == ["big" if size > 2 else "small"]
+                assert torch_bridge.quantize(x, "fp8").source_dtype == dtype
+
+
+def test_unused_outputs_and_qtensors_add_nothing_to_a_gradient():
+    x = torch.zeros(2, requires_grad=True)
+    doubled, _, q = wrap(lambda x: (2 * x, jnp.linalg.norm(x), jaxq.quantize(x, "fp8")))(x)
+    doubled.sum().backward()
+    assert x.grad.tolist() == [2, 2]
+    assert not q.codes.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_is_refused():
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        torch_bridge.act_qdq(forward_ad.make_dual(torch.ones(32), torch.ones(32)))
+
+
 def test_nothing_is_narrowed(device):
     add = wrap(lambda x: x + 1)
     assert add(torch.tensor([2**40], device=device)).tolist() == [2**40 + 1]
     assert add(torch.tensor([2.0**-40], dtype=torch.float64, device=device)).tolist() == [1 + 2.0**-40]
+    assert wrap(jnp.astype)(torch.tensor([2.0**40], device=device), torch.int64).tolist() == [2**40]
     assert not jax.enable_x64.value
 
 
@@ -119,8 +146,12 @@ os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE")
 torch_bridge.act_qdq(torch.ones(32, device="{device}"))
 print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])
 print(sum(torch.utils.data.DataLoader(range(10), num_workers=2, multiprocessing_context="fork", timeout=60)).item())
+try:
+    list(torch.utils.data.DataLoader([torch.ones(1)], None, collate_fn=torch_bridge.amax, num_workers=1, timeout=60))
+except RuntimeError as error:
+    print("spawn" in str(error))
 """
-    assert run_python(program).split() == ["False", "False", "false", "45"]
+    assert run_python(program).split() == ["False", "False", "false", "45", "True"]
 
 
 def test_the_persistent_cache_spares_a_second_process_its_compile(device, tmp_path):

@@ -42,6 +42,7 @@ BAD_CALLS = [
     (TypeError, "codes are bfloat16", lambda: jaxq.QArray.from_parts(X, 1.0, "fp8")),
     (TypeError, "scales are float32", lambda: jaxq.QArray.from_parts(CODES, np.ones((4, 2), F32), "mxfp8")),
     (ValueError, r"need \(4, 2\)", lambda: jaxq.QArray.from_parts(CODES, np.ones((2, 4), np.uint8), "mxfp8")),
+    (TypeError, "scales is float64", lambda: jaxq.QArray.from_parts(CODES, np.ones((4, 1)), "fp8_row")),
     (ValueError, "no global scale", lambda: jaxq.QArray.from_parts(CODES, 1.0, "fp8", global_scale=2.0)),
     (ValueError, "K = 64", lambda: jaxq.linear(X, X.T)),
     (ValueError, r"bias has shape \(64,\)", lambda: jaxq.linear(X, X, X[0])),

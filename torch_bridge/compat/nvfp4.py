@@ -58,7 +58,13 @@ def nvfp4_quantize(
         raise ValueError(f"a has shape {list(a.shape)}, but must be [M, K] with K a multiple of 16")
     # An all-zero tensor comes with an infinite factor.
     global_scale = a_global_sf.to(a.device, torch.float32).reciprocal().clamp_min(torch.finfo(torch.float32).tiny)
-    return _quantize(a, global_scale, SfLayout(sfLayout) is SfLayout.layout_128x4)
+    codes, scales, swizzled = _quantize(a, a.new_ones((len(a), 1), dtype=torch.uint8), global_scale)
+    rows, columns = scales.shape
+    if SfLayout(sfLayout) is SfLayout.layout_linear or not columns:
+        return codes, scales
+    padded_columns = columns + -columns % 4
+    size = (rows + -rows % 128) * padded_columns  # The op may have added rows, which come last in this layout.
+    return codes, swizzled[0, :size].view(-1, padded_columns if size % columns else columns)
 
 
 def e2m1_and_ufp8sf_scale_to_float(
@@ -84,13 +90,10 @@ def _jax_fake_quantize(x: jax.Array, element: str, tile: tuple[int, int], dtype:
     return jaxq.fake_quantize(even, _BY_ELEMENT[element], tile=tile, dtype=dtype)[..., :width]
 
 
-def _jax_quantize(a: jax.Array, global_scale: jax.Array, swizzled: bool) -> tuple[jax.Array, jax.Array]:
+def _jax_quantize(a: jax.Array, is_real: jax.Array, global_scale: jax.Array) -> tuple[jax.Array, ...]:
     q = jaxq.quantize(a, _NVFP4, scale=global_scale)
-    scales, columns = q.scales.view(jnp.uint8), q.scales.shape[1]
-    if swizzled and columns:
-        scales = jaxq.swizzle_scales(scales)
-        scales = scales.reshape(-1, columns + -columns % 4 if scales.size % columns else columns)
-    return q.codes, scales
+    scales = q.scales.view(jnp.uint8)
+    return q.codes, scales, jaxq.swizzle_scales(scales * is_real)[None]  # Rows of padding have zero bytes.
 
 
 def _jax_decode(
@@ -107,5 +110,5 @@ def _jax_decode(
 
 
 _fake_quantize = define_op("nvfp4.fake_quantize", _jax_fake_quantize, row_arguments=1)
-_quantize = define_op("nvfp4.quantize", _jax_quantize, differentiable=False)
+_quantize = define_op("nvfp4.quantize", _jax_quantize, differentiable=False, row_arguments=2)
 _decode = define_op("nvfp4.decode", _jax_decode, differentiable=False)

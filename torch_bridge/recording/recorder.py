@@ -4,8 +4,10 @@ It all happens on a JAX client of our own. A capture swallows whatever is launch
 JAX work can reach this one.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,29 +31,31 @@ _PAGE = 2 * 2**20  # The client rounds each allocation up to this.
 _client = functools.cache(private.new_cuda_client)
 
 
-def record(function: Callable[..., list[jax.Array]], inputs: Sequence[Aval], samples: Sequence[Tensor]) -> Recording:
+def record(function: Callable[..., Any], inputs: Sequence[Aval], samples: Sequence[Tensor]) -> Recording:
     """Call it from one thread at a time, and not inside a capture."""
     device = samples[0].device
     context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(device.index))))
     check(driver.cuCtxPushCurrent(context))
     try:
+        # A failure may pass: torch may hold the free memory, or another thread's synchronize break the capture.
+        with contextlib.suppress(RuntimeError):
+            return _record(function, inputs, samples, context)
+        torch.cuda.empty_cache()
         return _record(function, inputs, samples, context)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:  # From XLA or the driver: most often a step that a capture does not allow.
+        if isinstance(error, torch.OutOfMemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from error
         raise Unrecordable(str(error).partition("\n")[0]) from error
     finally:
         driver.cuCtxPopCurrent()
 
 
-def _record(
-    function: Callable[..., list[jax.Array]], inputs: Sequence[Aval], samples: Sequence[Tensor], context: Any
-) -> Recording:
+def _record(function: Callable[..., Any], inputs: Sequence[Aval], samples: Sequence[Tensor], context: Any) -> Recording:
     device = samples[0].device
-    sharding = jax.sharding.SingleDeviceSharding(
-        next(each for each in _client().local_devices() if each.local_hardware_id == device.index)
+    sharding = jax.sharding.SingleDeviceSharding(_client(device.index).local_devices()[0])
+    marked = jax.jit(
+        lambda *arrays: marker.mark(jax.tree.leaves(function(*arrays))), keep_unused=True, out_shardings=sharding
     )
-    marked = jax.jit(lambda *arrays: marker.mark(function(*arrays)), keep_unused=True, out_shardings=sharding)
     lowered = marked.lower(*(each.update(sharding=sharding) for each in inputs))
     executable = lowered.compile({"xla_gpu_enable_command_buffer": ""})
     check_program(executable.as_text() or "")
@@ -72,7 +76,8 @@ def _record(
         expected = jax.block_until_ready(executable(*arrays))
     if not streams:
         raise Unrecordable("it has no outputs")
-    steps, results, temporary = _capture(lambda: executable(*arrays), streams[0], memory.temp_size_in_bytes)
+    with _without_garbage_collection():
+        steps, results, temporary = _capture(lambda: executable(*arrays), streams[0], memory.temp_size_in_bytes)
 
     buffers = [Buffer(each.unsafe_buffer_pointer(), each.nbytes) for each in (*arrays, *results)]
     recording = Recording(steps, [*buffers, temporary], executable, context, device)
@@ -106,6 +111,18 @@ def _capture(
         return read_steps(graph), results, Buffer(int(address), temporary_size)
     finally:
         driver.cuGraphDestroy(graph)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It might free an executable or an array, and so call the driver, in the middle of a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _verify(recording: Recording, samples: Sequence[Tensor], expected: Sequence[jax.Array]) -> None:
