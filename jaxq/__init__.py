@@ -1,6 +1,11 @@
 """FP8 and FP4 for JAX."""
 
 from jaxq import tile
+from jaxq.checkpoint.conversion import quantize_weights
+from jaxq.checkpoint.errors import CheckpointError
+from jaxq.checkpoint.reader import Checkpoint, load
+from jaxq.checkpoint.shards import Shards
+from jaxq.checkpoint.writer import save
 from jaxq.formats.format import Format, format_names, get_format
 from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
@@ -15,9 +20,12 @@ from jaxq.ops.rmsquant import rmsquant
 from jaxq.ops.swiglu_qdq import swiglu_qdq
 
 __all__ = [
+    "Checkpoint",
+    "CheckpointError",
     "Explanation",
     "Format",
     "QArray",
+    "Shards",
     "act_qdq",
     "amax",
     "dequantize",
@@ -26,8 +34,11 @@ __all__ = [
     "format_names",
     "get_format",
     "linear",
+    "load",
     "quantize",
+    "quantize_weights",
     "rmsquant",
+    "save",
     "swiglu_qdq",
     "swizzle_scales",
     "tile",

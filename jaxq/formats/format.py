@@ -123,6 +123,15 @@ def format_names() -> tuple[str, ...]:
     return tuple(FORMATS)
 
 
+def format_with(element: np.dtype[Any], block: Any, scale_dtype: np.dtype[Any]) -> Format:
+    """The table's format that stores values this way, or else one named for its block and scales."""
+    storage = element, tuple(block), scale_dtype
+    known = next((each for each in FORMATS.values() if (each.element, each.block, each.scale_dtype) == storage), None)
+    suffix = {F32: "f32", E8M0: "e8m0", E4M3: "e4m3"}[scale_dtype]
+    name = f"fp{ml_dtypes.finfo(element).bits}_{block[0]}x{block[1]}_{suffix}"
+    return known or Format(name, *storage, "rceil" if scale_dtype == E8M0 else RULES[scale_dtype][0])
+
+
 def get_format(format: str | Format) -> Format:
     """The format of that name. A `Format` is returned as it is."""
     if isinstance(format, Format):

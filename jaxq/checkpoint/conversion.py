@@ -1,0 +1,96 @@
+"""`quantize_weights`."""
+
+import fnmatch
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxq.checkpoint.fusion import fused_with
+from jaxq.formats.format import E4M3, WIDE_DTYPES, Format, get_format, largest
+from jaxq.formats.qarray import QArray
+from jaxq.ops.amax import amax
+from jaxq.ops.quantize import quantize
+
+# Modules whose matrices are not linear layers' (embeddings) or are too sensitive to round (heads and routers).
+NOT_QUANTIZED = (
+    "*embed*",
+    "*_emb",
+    "wte",
+    "wpe",
+    "shared",
+    "relative_attention_bias",
+    "*norm*",
+    "*head",
+    "gate",
+    "router",
+    "shared_expert_gate",
+)
+
+
+class LazyMapping(Mapping[str, Any]):
+    """Computes a value each time that it is asked for."""
+
+    def __init__(self, names: Iterable[str], compute: Callable[[str], Any]) -> None:
+        self._names, self._compute = dict.fromkeys(names), compute
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._compute(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def quantize_weights(
+    tensors: Mapping[str, Any], format: str | Format, *, skip: Iterable[str] = NOT_QUANTIZED
+) -> Mapping[str, Any]:
+    """A lazy mapping for `save`, in which each floating-point matrix called "<module>.weight" is quantized.
+
+    NVFP4 projections that engines fuse share their global scale. A matrix whose rows are not made of whole blocks stays
+    as it is, unless the blocks are square, since no dialect could hold it.
+
+    Args:
+        tensors: JAX or NumPy arrays by name.
+        format: A name or a `Format`.
+        skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
+    """
+    format, patterns = get_format(format), [skip] if isinstance(skip, str) else list(skip)
+    group = (format.block[1] or 1) if format.block[0] == 1 else 1
+
+    def is_quantized(name: str, value: Any) -> bool:
+        is_matrix = (
+            not isinstance(value, QArray)
+            and np.ndim(value) == 2
+            and value.dtype in WIDE_DTYPES
+            and value.shape[1] % group == 0
+        )
+        return is_matrix and name.endswith(".weight") and not any(_matches(name, each) for each in patterns)
+
+    @functools.cache
+    def largest_magnitude(name: str) -> np.float32:
+        return np.float32(np.asarray(amax(value)) if is_quantized(name, value := tensors[name]) else 0)
+
+    def compute(name: str) -> Any:
+        if not is_quantized(name, value := tensors[name]):
+            return value
+        fused = fused_with(name, tensors) if format.two_level else []
+        top = max(map(largest_magnitude, fused)) if len(fused) > 1 else 0
+        scale = np.float32(top) / np.float32(largest(format.element) * largest(E4M3))
+        return quantize(value, format, scale=scale if 0 < scale < np.inf else None)
+
+    return LazyMapping(tensors, compute)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A glob stays within as many parts as it has, so that `*norm*` does not reach from one module into another."""
+    parts, count = name.split(".")[:-1], pattern.count(".") + 1
+    return any(fnmatch.fnmatchcase(".".join(parts[start : start + count]), pattern) for start in range(len(parts)))

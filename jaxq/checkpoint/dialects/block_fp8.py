@@ -1,0 +1,58 @@
+"""DeepSeek V3, V4 and V4.1, and Qwen3: FP8 blocks beside `weight_scale_inv` or `scale`, and V4's FP4 experts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxq.checkpoint.entries import Entry, packed
+from jaxq.checkpoint.shards import Stored
+from jaxq.formats.format import E4M3, E8M0, F32, FORMATS, Format, format_with
+from jaxq.formats.qarray import QArray
+
+# `weight_scale_inv` multiplies, despite its name. `weight_scale` is that of vLLM's per-tensor files.
+_SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale")
+
+
+def entries(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> Iterator[Entry]:
+    # Edge blocks may be partial, so the block is never worked out from a shape. Only one of these can fit it.
+    size = settings.get("weight_block_size")
+    blocks = [tuple(size)] if size else [(128, 128), (32, 32)]
+    formats = [format_with(E4M3, block, scale_dtype) for block in blocks for scale_dtype in (F32, E8M0)]
+    formats += [FORMATS["mxfp4"]] if size else [FORMATS["mxfp4"], FORMATS["fp8"]]
+    for name, codes in tensors.items():
+        # Other models have plain parameters called `scale`, beside weights that are not codes.
+        if name.rpartition(".")[2] == "weight" and codes.dtype.itemsize == 1:
+            stem = name.removesuffix("weight")
+            if scales := next((tensors[stem + each] for each in _SCALE_NAMES if stem + each in tensors), None):
+                yield packed(name, codes, scales, formats)
+
+
+def objection(format: Format, shape: tuple[int, ...]) -> str | None:
+    is_block_fp8 = format.element == E4M3 and format.block[0] not in (1, None) and not format.two_level
+    return None if is_block_fp8 else "holds only E4M3 in square blocks, such as fp8_128x128"
+
+
+def stored(q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
+    tensors = {"weight": np.asarray(q.codes), "weight_scale_inv": np.asarray(q.scales).astype(F32)}
+    return tensors if input_scale is None else tensors | {"input_scale": input_scale}
+
+
+def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> dict[str, Any]:
+    first, (format, is_static) = next(iter(schemes.items()))
+    for module, (other, other_is_static) in schemes.items():
+        if (other.block, other_is_static) != (format.block, is_static):
+            raise ValueError(
+                f"{first} and {module} differ in their blocks or input scales, "
+                "and the fp8 dialect has one scheme for all"
+            )
+    settings = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "static" if is_static else "dynamic",
+        "weight_block_size": list(format.block),
+        "modules_to_not_convert": list(unquantized),
+    }
+    return (
+        settings | {"scale_fmt": "ue8m0"} if all(each.scale_dtype == E8M0 for each, _ in schemes.values()) else settings
+    )

@@ -1,0 +1,134 @@
+"""compressed-tensors: `weight` or `weight_packed` beside `weight_scale`. NVFP4's global scales divide."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxq.checkpoint.entries import Entry, Factor, packed, partner
+from jaxq.checkpoint.shards import Stored
+from jaxq.formats.format import E2M1, E4M3, E8M0, F32, FORMATS, Format, format_with
+from jaxq.formats.qarray import QArray
+
+# By element and scale type.
+_CONTAINERS = {
+    (E4M3, F32): "float-quantized",
+    (E4M3, E8M0): "mxfp8-quantized",
+    (E2M1, E8M0): "mxfp4-pack-quantized",
+    (E2M1, E4M3): "nvfp4-pack-quantized",
+}
+_WITHOUT_CONFIG = ("fp8", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
+
+
+def entries(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> Iterator[Entry]:
+    formats = list(_configured_formats(settings)) if settings else [FORMATS[name] for name in _WITHOUT_CONFIG]
+    for name, codes in tensors.items():
+        weight, last = name.removesuffix("_packed"), name.rpartition(".")[2]
+        if last == "weight_packed" or (last == "weight" and f"{name}_scale" in tensors):
+            scales = partner(tensors, codes, f"{weight}_scale")
+            divisor = partner(tensors, codes, f"{weight}_global_scale") if scales.dtype == E4M3 else None
+            yield packed(weight, codes, scales, formats, Factor(weight, divisor, divides=True) if divisor else None)
+
+
+def objection(format: Format, shape: tuple[int, ...]) -> str | None:
+    if (format.element, format.scale_dtype) not in _CONTAINERS or (
+        format.scale_dtype != F32 and format.block != (1, 16 if format.two_level else 32)
+    ):
+        return f"holds only {', '.join(_WITHOUT_CONFIG)}"
+    if format.block[0] == 1 and shape[-1] % (format.block[1] or 1):
+        return f"needs rows of whole groups of {format.block[1]}"
+    return None
+
+
+def stored(q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
+    scales = np.asarray(q.scales)
+    tensors = {
+        "weight_packed" if q.format.element == E2M1 else "weight": np.asarray(q.codes),
+        "weight_scale": scales.view(np.uint8)
+        if scales.dtype == E8M0
+        else scales.reshape(1)
+        if q.format.per_tensor
+        else scales,
+    }
+    if q.format.two_level:
+        tensors["weight_global_scale"] = _divisor(1 if q.global_scale is None else q.global_scale)
+    if input_scale is not None:
+        tensors |= (
+            {"input_global_scale": _divisor(input_scale)}
+            if q.format.two_level
+            else {"input_scale": input_scale.reshape(1)}
+        )
+    return tensors
+
+
+def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> dict[str, Any]:
+    modules: dict[tuple[Format, bool], list[str]] = {}
+    for module, (format, is_static) in schemes.items():
+        modules.setdefault((format_with(format.element, format.block, format.scale_dtype), is_static), []).append(
+            module
+        )
+    groups = {
+        f"group_{index}": {
+            "targets": ["Linear"] if len(modules) == 1 else names,
+            "format": _CONTAINERS[format.element, format.scale_dtype],
+            "weights": _arguments(format),
+            "input_activations": _static_activations(format) if is_static else None,
+        }
+        for index, ((format, is_static), names) in enumerate(modules.items())
+    }
+    containers = {_CONTAINERS[format.element, format.scale_dtype] for format, _ in modules}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": containers.pop() if len(containers) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "ignore": list(unquantized),
+        "config_groups": groups,
+    }
+
+
+def _configured_formats(settings: Mapping[str, Any]) -> Iterator[Format]:
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense" or settings.get("transform_config"):
+        raise NotImplementedError("weights that are stored sparse or rotated (sparsity_config, transform_config)")
+    for name, group in (settings.get("config_groups") or {}).items():
+        if not (weights := group.get("weights")):
+            continue
+        kind = weights.get("type"), weights.get("num_bits")
+        if (
+            kind not in (("float", 8), ("float", 4))
+            or not weights.get("symmetric", True)
+            or weights.get("actorder") == "group"
+        ):
+            raise NotImplementedError(
+                f"{name}'s {kind[1]}-bit {kind[0]} weights; it reads symmetric FP8 and FP4, in their own order"
+            )
+        blocks = {"tensor": (None, None), "channel": (1, None), "block": weights.get("block_structure")}
+        block = blocks.get(weights["strategy"], (1, weights.get("group_size")))
+        element = E4M3 if kind[1] == 8 else E2M1
+        is_grouped = weights["strategy"] not in blocks
+        yield from (
+            format_with(element, block, scale)
+            for each, scale in _CONTAINERS
+            if each == element and (is_grouped or scale == F32)
+        )
+
+
+def _arguments(format: Format) -> dict[str, Any]:
+    rows, columns = format.block
+    arguments = {"num_bits": 8 // format.codes_per_byte, "type": "float", "symmetric": True, "dynamic": False}
+    if format.scale_dtype != F32:
+        arguments["scale_dtype"] = "torch.float8_e4m3fn" if format.two_level else "torch.uint8"
+    if columns is None:
+        return arguments | {"strategy": "tensor" if rows is None else "channel"}
+    if rows == 1:
+        return arguments | {"strategy": "tensor_group" if format.two_level else "group", "group_size": columns}
+    return arguments | {"strategy": "block", "block_structure": [rows, columns]}
+
+
+def _static_activations(format: Format) -> dict[str, Any]:
+    static = _arguments(format) | {"dynamic": "local"} if format.two_level else _arguments(FORMATS["fp8"])
+    return static | {"observer": "static_minmax"}
+
+
+def _divisor(factor: Any) -> np.ndarray:
+    """Of shape [1]: with shape [], the library's reader divides in bf16."""
+    return 1 / np.asarray(factor, F32).reshape(1)

@@ -1,0 +1,157 @@
+"""`jaxq.save` and `jaxq.quantize_weights`."""
+
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxq
+from tests import oracle
+from tests.oracle import E4M3, F32
+from tests.support import assert_same_bits, assert_same_parts, normal
+
+W = normal((160, 256))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect"),
+    [
+        *(
+            (name, "compressed-tensors")
+            for name in ("fp8", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
+        ),
+        *((name, "fp8") for name in ("fp8_128x128", "fp8_32x32")),
+    ],
+)
+def test_round_trip(name, dialect, tmp_path):
+    q = jaxq.quantize(W, name)
+    tensors = {"m.input_scale": F32(0.25), "m.weight": q, "embed.weight": W.T, "step": np.int32(3)}
+    jaxq.save(tensors, tmp_path, dialect=dialect, config={"model_type": "x", "quantization_config": {"old": 1}})
+    loaded = jaxq.load(tmp_path)
+    assert (loaded.dialect, loaded.model_config, set(loaded)) == (dialect, {"model_type": "x"}, set(tensors))
+    assert_same_bits(loaded["m.weight"].codes, q.codes)
+    np.testing.assert_allclose(jaxq.dequantize(loaded["m.weight"], F32), oracle.decode(q), rtol=3e-7)
+    for plain in ("m.input_scale", "embed.weight", "step"):
+        assert_same_bits(loaded[plain], tensors[plain])
+
+
+def test_shards_and_their_index(tmp_path):
+    tensors = {f"{index}.weight": jaxq.quantize(W, "mxfp4" if index else "fp8") for index in range(5)}
+    jaxq.save(tensors, tmp_path, max_shard_bytes=50_000)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == sum(q.nbytes for q in tensors.values())
+    assert sorted(set(index["weight_map"].values())) == [
+        f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)
+    ]
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
+    for name, q in jaxq.load(tmp_path).items():
+        assert_same_parts(q, tensors[name])
+
+
+def test_saving_again_replaces_the_checkpoint_and_nothing_else(tmp_path):
+    jaxq.save({"a": W, "b": W}, tmp_path, config={"model_type": "x"}, max_shard_bytes=1)
+    (tmp_path / "notes.txt").write_text("mine")
+    jaxq.save(jaxq.load(tmp_path), tmp_path)
+    assert set(contents(tmp_path)) == {"config.json", "model.safetensors", "notes.txt"}
+    assert jaxq.load(tmp_path).config == {"model_type": "x"}
+    assert_same_bits(jaxq.load(tmp_path)["b"], W)
+
+
+def test_a_save_that_fails_or_is_killed_at_any_step_keeps_the_old_files(tmp_path, monkeypatch):
+    folder, replace = tmp_path / "model", os.replace
+    jaxq.save({"a": W, "b": W}, folder, config={"version": "old"}, max_shard_bytes=1)
+    before = contents(folder)
+    for fatal in itertools.count():
+        steps = itertools.count()
+
+        def dying(source, target, fatal=fatal, steps=steps):
+            if next(steps) == fatal:
+                shutil.copytree(folder, tmp_path / f"killed {fatal}")  # What a kill would leave.
+                raise OSError("disk full")
+            replace(source, target)
+
+        monkeypatch.setattr(os, "replace", dying)
+        try:
+            jaxq.save({"a": -W, "b": -W}, folder, config={"version": "new"}, max_shard_bytes=1)
+            break
+        except OSError:
+            assert contents(folder) == before
+        killed = tmp_path / f"killed {fatal}"
+        assert all(data in [file.read_bytes() for file in killed.rglob(name)] for name, data in before.items())
+        if (killed / "model.safetensors.index.json").exists():
+            assert jaxq.load(killed).config == {"version": "old"}
+            assert_same_bits(jaxq.load(killed)["b"], W)
+        else:
+            with pytest.raises(jaxq.CheckpointError, match="interrupted"):
+                jaxq.load(killed)
+    assert fatal == 10
+    assert_same_bits(jaxq.load(folder)["b"], -W)
+
+
+def test_quantize_weights_shares_global_scales_and_leaves_what_it_should():
+    names = [
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "o_proj",
+        "mlp.gate_proj",
+        "mlp.up_proj",
+        "mlp.gate",
+        "embed_tokens",
+        "lm_head",
+    ]
+    tensors = {f"0.{name}.weight": normal((8, 32), F32, seed) * (seed + 1) for seed, name in enumerate(names)}
+    quantized = jaxq.quantize_weights(tensors | {"ragged.weight": normal((8, 24)), "norm.weight": normal(32)}, "nvfp4")
+    assert [name for name, value in quantized.items() if isinstance(value, jaxq.QArray)] == list(tensors)[:6]
+    for group in (list(tensors)[:3], list(tensors)[3:4], list(tensors)[4:6]):
+        shared = oracle.quantize(np.concatenate([tensors[name] for name in group]), "nvfp4").global_scale
+        for name in group:
+            assert_same_parts(quantized[name], oracle.quantize(tensors[name], "nvfp4", scale=shared))
+
+
+def test_fused_projections_get_one_global_scale_without_changing(tmp_path):
+    gate = jaxq.quantize(W, "nvfp4", scale=1.0)
+    tensors = {
+        "gate_proj.weight": gate,
+        "up_proj.weight": dataclasses.replace(gate, global_scale=2 * gate.global_scale),
+    }
+    jaxq.save(tensors, tmp_path)
+    gate, up = jaxq.load(tmp_path).values()
+    assert gate.global_scale == up.global_scale
+    assert_same_bits(jaxq.dequantize(up), jaxq.dequantize(tensors["up_proj.weight"]))
+    assert_same_bits(jaxq.dequantize(up), 2 * jaxq.dequantize(gate))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "options", "message"),
+    [
+        (lambda: {"m.weight": jaxq.quantize(W, "fp8_e5m2")}, {}, "m.weight is fp8_e5m2.*holds only"),
+        (lambda: {"m.weight": jaxq.quantize(W, "mxfp4")}, {"dialect": "fp8"}, "square blocks"),
+        (lambda: {"m.weight": jaxq.quantize(W[:, :40], "mxfp4")}, {}, "whole groups of 32"),
+        (lambda: {"m": jaxq.quantize(W, "fp8")}, {}, "<module>.weight"),
+        (lambda: {"m.weight": jaxq.quantize(W * np.nan, "fp8")}, {}, "not finite"),
+        (lambda: {"m.weight": jaxq.quantize(W, "fp8"), "m.weight_scale": F32(1)}, {}, "stored as m.weight_scale"),
+        (lambda: {"m.weight": jaxq.quantize(W, "fp8"), "n.weight": W.astype(E4M3)}, {}, "without a scale"),
+        (
+            lambda: {
+                f"{name}_proj.weight": jaxq.quantize(W, "nvfp4", scale=s) for name, s in (("q", 0.01), ("k", 0.013))
+            },
+            {},
+            "quantize_weights",
+        ),
+        (lambda: {"m": [1.0]}, {}, "m is a list"),
+        (dict, {"dialect": "gptq"}, "unknown dialect"),
+    ],
+)
+def test_a_refused_save_leaves_nothing(tensors, options, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxq.save(tensors(), tmp_path / "new", **options)
+    assert not (tmp_path / "new").exists()
