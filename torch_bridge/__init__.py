@@ -3,6 +3,7 @@
 from torch_bridge import compat
 from torch_bridge.executable import SlowPathWarning
 from torch_bridge.layers import PackedWeight, QuantizedLinear
+from torch_bridge.loading import load_model
 from torch_bridge.models import linear_weight, quantize_model
 from torch_bridge.ops import (
     act_qdq,
@@ -32,6 +33,7 @@ __all__ = [
     "from_parts",
     "linear",
     "linear_weight",
+    "load_model",
     "quantize",
     "quantize_model",
     "rmsquant",

@@ -40,14 +40,21 @@ class PackedWeight(nn.Module):
 class QuantizedLinear(nn.Module):
     """Stands in for an `nn.Linear`. Gradients reach its input and its bias."""
 
+    act_scale: torch.Tensor | None
     _dtype_witness: torch.Tensor
 
     def __init__(
-        self, packed: PackedWeight, bias: nn.Parameter | None, dtype: torch.dtype, act_format: jaxq.Format | None = None
+        self,
+        packed: PackedWeight,
+        bias: nn.Parameter | None,
+        dtype: torch.dtype,
+        act_format: jaxq.Format | None = None,
+        act_scale: torch.Tensor | None = None,
     ) -> None:
         super().__init__()
         self.packed, self.bias, self.act_format = packed, bias, act_format
         self.out_features, self.in_features = packed().shape
+        self.register_buffer("act_scale", None if act_scale is None else act_scale.view(torch.int32).clone())
         self.register_buffer("_dtype_witness", packed.codes.new_empty(0, dtype=dtype), persistent=False)
         self.register_load_state_dict_pre_hook(_refuse_other_encodings)
 
@@ -57,7 +64,8 @@ class QuantizedLinear(nn.Module):
         return ops.dequantize(self.packed(), self._dtype_witness.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return ops.linear(x, self.packed(), self.bias, act_format=self.act_format)
+        act_scale = None if self.act_scale is None else self.act_scale.view(torch.float32)
+        return ops.linear(x, self.packed(), self.bias, act_format=self.act_format, act_scale=act_scale)
 
     def extra_repr(self) -> str:
         formats = self.packed.format.name + ("" if self.act_format is None else f", act_format={self.act_format.name}")

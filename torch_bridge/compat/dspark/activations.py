@@ -1,4 +1,4 @@
-"""The native operators of dsv41-offload's DeepSeek V4.1 draft model."""
+"""The operators that round activations."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,77 @@
+"""The official shards, as they are stored."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import jaxq
+
+_DTYPES = {
+    "I8": torch.uint8,
+    "F8_E4M3": torch.uint8,
+    "F8_E8M0": torch.uint8,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+}
+
+
+@dataclasses.dataclass
+class LoadStats:
+    """What a loader has done. The peaks are by device."""
+
+    seconds: float = 0.0
+    bytes_read: int = 0
+    tensors: int = 0
+    verified_full: int = 0
+    verified_sample: int = 0
+    peak_alloc: dict[Any, int] = dataclasses.field(default_factory=dict)
+    peak_reserved: dict[Any, int] = dataclasses.field(default_factory=dict)
+
+
+class OfficialShards:
+    """A folder with an index. Only the shards of the tensors that are asked for need be there.
+
+    `manifest` is `{"tensors": [{"name": ..., "sha256": ...}, ...]}`, or a JSON file of that.
+    """
+
+    def __init__(
+        self, root: str | os.PathLike[str], manifest: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    ) -> None:
+        self.root = root
+        self._shards = jaxq.Shards(Path(root) / "model.safetensors.index.json")
+        listing = (
+            manifest if manifest is None or isinstance(manifest, Mapping) else json.loads(Path(manifest).read_bytes())
+        )
+        self._checksums = (
+            None if listing is None else {each["name"]: each["sha256"].lower() for each in listing["tensors"]}
+        )
+
+    def info(self, name: str) -> dict[str, Any]:
+        """Its entry in its shard's header."""
+        return dict(self._shards[name].header)
+
+    def raw(self, name: str) -> bytes:
+        return self._shards[name].read().tobytes()
+
+    def get(self, name: str) -> torch.Tensor:
+        """A copy on the CPU, with one-byte types as `uint8`."""
+        stored = self._shards[name]
+        if stored.header["dtype"] not in _DTYPES:
+            raise stored.error(f"is {stored.header['dtype']}, but must be one of: {', '.join(_DTYPES)}")
+        return torch.from_numpy(stored.read().view(f"u{stored.dtype.itemsize}")).view(_DTYPES[stored.header["dtype"]])
+
+    def verify(self, name: str) -> None:
+        """Checks its SHA-256 against the manifest, if there is one."""
+        stored = self._shards[name]
+        if self._checksums is not None and (
+            digest := hashlib.sha256(self.raw(name)).hexdigest()
+        ) != self._checksums.get(name):
+            raise RuntimeError(
+                f"{stored.path}: {name!r} has the SHA-256 {digest}, but the manifest has {self._checksums.get(name)}"
+            )
