@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import bridge, matmul, memory_bound, report
+from benchmarks import bridge, checkpoint, matmul, memory_bound, report
 from benchmarks.measurement import Count, Row, ceilings
 
 # The bridge comes first, since the profiler slows launches ever after.
@@ -20,6 +21,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "bridge": bridge.measure,
     "matmul": matmul.measure,
     "memory": memory_bound.measure,
+    "checkpoint": checkpoint.measure,
 }
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -33,21 +35,25 @@ def main(
     """Times jaxq and its peers. The results are written as JSON and, beside that, as Markdown."""
     if unknown := set(suites or ()) - set(SUITES):
         raise typer.BadParameter(f"no suite is called {unknown.pop()!r}")
-    if not render_only and not torch.cuda.is_available():
-        raise typer.BadParameter("measuring needs an NVIDIA GPU, and a torch that can use it")
+    if not render_only and set(suites or SUITES) != {"checkpoint"} and not torch.cuda.is_available():
+        raise typer.BadParameter("every suite but checkpoint needs an NVIDIA GPU, and a torch that can use it")
     results = json.loads(output.read_text()) if output.exists() else {}
     for suite in [] if render_only else suites or SUITES:
         torch.manual_seed(0)
         rows = [dataclasses.asdict(row) for row in SUITES[suite]()]
-        results[suite] = {
-            "machine": f"{torch.cuda.get_device_name()}, jax {jax.__version__}, torch {torch.__version__}",
-            "ceilings": dataclasses.asdict(ceilings()),
-            "rows": rows,
-        }
+        results[suite] = {"machine": _machine(suite), "rows": rows}
         output.write_text(json.dumps(results, indent=1) + "\n")
     page = report.render(results)
     output.with_suffix(".md").write_text(page)
     Console().print(Markdown(page))
+
+
+def _machine(suite: str) -> str:
+    versions = f"jax {jax.__version__}, torch {torch.__version__}"
+    if suite == "checkpoint":
+        return f"{len(os.sched_getaffinity(0))} CPU cores, {versions}"
+    rates = f"copy {ceilings().bytes_per_us / 1e6:.2f} TB/s, FP8 {ceilings().fp8_flops_per_us / 1e6:.0f} TFLOP/s"
+    return f"{torch.cuda.get_device_name()} ({rates}), {versions}"
 
 
 typer.run(main)

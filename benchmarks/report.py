@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import bridge, matmul, memory_bound
+from benchmarks import bridge, checkpoint, matmul, memory_bound
 from benchmarks.measurement import ROUNDS, Count, Row
 
 _METHOD = f"""\
@@ -22,7 +22,8 @@ within a row.
 output once. For a product that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast
 accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16.
 
-Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing.
+Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
+wall time too, from the page cache into CPU memory.
 """
 
 
@@ -50,6 +51,10 @@ def _worst_slowdown(rows: Sequence[Row]) -> float:
     return max(1 / row.speedup for row in rows)
 
 
+def _least_speedup(rows: Sequence[Row]) -> float:
+    return min(row.speedup for row in rows)
+
+
 def _largest(counts: Sequence[Count]) -> float:
     return max(count.value for count in counts)
 
@@ -67,6 +72,8 @@ TARGETS = {
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),
     bridge.COMPILES: Target("compiles", _largest, 24, is_upper_bound=True),
+    checkpoint.LOADING: Target("least speed over the peer's", _least_speedup, 0.8),
+    checkpoint.GROWTH: Target("peak memory at ten times the size", _largest, 1.1, is_upper_bound=True),
 }
 
 
@@ -75,16 +82,8 @@ def render(results: dict[str, Any]) -> str:
     for suite in results.values():
         for row in suite["rows"]:
             groups.setdefault(row["group"], []).append(Count(**row) if "value" in row else Row(**row))
-    machines = [
-        [
-            name,
-            suite["machine"],
-            f"{suite['ceilings']['bytes_per_us'] / 1e6:.2f}",
-            f"{suite['ceilings']['fp8_flops_per_us'] / 1e6:.0f}",
-        ]
-        for name, suite in results.items()
-    ]
-    sections = [_METHOD, _table(["suite", "measured on", "copy, TB/s", "FP8, TFLOP/s"], machines), "## Targets\n"]
+    machines = _table(["suite", "measured on"], ([name, suite["machine"]] for name, suite in results.items()))
+    sections = [_METHOD, machines, "## Targets\n"]
     sections.append(
         _table(
             ["work", "figure", "measured", "target", ""],

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
-from rich.progress import track
 
 import jaxq
-from jaxq.cli.console import errors, output, table
+from jaxq.cli.console import UsageError, output, table, track
 
 _SHAPE = (256, 2048)
 _TIMED_CALLS = 5
@@ -34,8 +33,13 @@ class Case:
 
 def check(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False) -> None:
     """Run every op on this machine's device and compare it with its reference. Needs no network."""
-    device = jax.local_devices()[0]
-    cases = track(list(_cases()), "Checking", console=errors, transient=True, disable=not errors.is_terminal)
+    try:
+        device, _ = jax.local_devices()[0], jax.local_devices(backend="cpu")
+    except RuntimeError as error:
+        raise UsageError(
+            f"JAX cannot start both its default device and the CPU; see JAX_PLATFORMS ({error})"
+        ) from error
+    cases = track(list(_cases()), "Checking")
     results = [_run(case, device) for case in cases]
     failures = sum(not result["ok"] for result in results)
     if as_json:

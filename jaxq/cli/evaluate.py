@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.progress import Progress
 
 import jaxq
-from jaxq.cli.console import UsageError, errors, output, table
+from jaxq.cli.console import UsageError, output, parse_format, progress_bar, table
 
 if TYPE_CHECKING:
     from jaxq.cli.quality import Quality
@@ -26,41 +25,54 @@ def evaluate(
         list[str] | None,
         typer.Option(help="Formats, separated by spaces or commas; mxfp8:floor picks a scale rule. By default all."),
     ] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="The original of a quantized MODEL, to compare it with.")
+    ] = None,
     text: Annotated[Path | None, typer.Option(help="A UTF-8 file to predict. By default the GPL, version 3.")] = None,
     tokens: Annotated[int, typer.Option(min=2, help="How many tokens of the text to use, at most.")] = 4096,
     window: Annotated[int, typer.Option(min=2, help="The length of each independent window.")] = 1024,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
-    """Quantize a model's weights in each format, and measure what that costs in quality."""
+    """Measure what each format costs a model in quality, or measure a checkpoint that is already quantized."""
     if more_formats and not formats:
         raise UsageError(f"unexpected argument {more_formats[0]!r}; formats follow --formats")
-    names = ",".join([*(formats or []), *(more_formats or [])]).replace(",", " ").split() or jaxq.format_names()
-    chosen, sample = [_format(name) for name in dict.fromkeys(names)], _read(text)
+    names = ",".join([*(formats or []), *(more_formats or [])]).replace(",", " ").split()
+    chosen, sample = [parse_format(name) for name in dict.fromkeys(names or jaxq.format_names())], _read(text)
     try:
         from jaxq.cli import language_model, quality
     except ModuleNotFoundError as error:
         raise UsageError(f"eval needs {error.name}; install jaxq with its `models` extra") from error
 
-    network, windows = language_model.load(model, sample, tokens, window)
-    with Progress(console=errors, transient=True) as progress:
-        task = progress.add_task("Evaluating", total=(1 + len(chosen)) * len(windows))
-        results = quality.measure(network, windows, chosen, lambda: progress.advance(task))
+    checkpoints = [jaxq.load(each) for each in (reference, model) if each]
+    if reference and (checkpoints[0].formats or _shapes(checkpoints[0]) != _shapes(checkpoints[1])):
+        raise UsageError(f"{reference} is not the original of {model}: it must have the same weights, unquantized")
+    if reference or checkpoints[0].formats:
+        if names:
+            raise UsageError(
+                f"{model} is measured as it is stored; --formats is for an unquantized model, without --reference"
+            )
+        chosen = []
+    first, *stored = (quality.as_stored(each, language_model.load(each)) for each in checkpoints)
+    windows = language_model.windows(checkpoints[0], first.model, sample, tokens, window)
+    with progress_bar("Evaluating", (len(checkpoints) + len(chosen)) * len(windows)) as advance:
+        others = stored or (quality.in_format(checkpoints[0], first.model, format) for format in chosen)
+        results = quality.measure(first, others, windows, advance)
     count = sum(each.numel() for each in windows)
     if as_json:
         rows = [dataclasses.asdict(result, dict_factory=_finite_or_null) for result in results]
         print(json.dumps({"model": model, "tokens": count, "results": rows}, indent=2))
     else:
-        output.print(f"{model}: {count} tokens on {network.device.type}, computed in f32\n")
+        output.print(f"{model}: {count} tokens on {first.model.device.type}, computed in f32\n")
         _print_tables(results)
 
 
-def _format(name: str) -> jaxq.Format:
-    base, _, rule = name.partition(":")
-    try:
-        format = jaxq.get_format(base)
-        return dataclasses.replace(format, name=name, rule=rule or format.rule)
-    except ValueError as error:
-        raise UsageError(str(error)) from error
+def _shapes(checkpoint: jaxq.Checkpoint) -> dict[str, tuple[int, ...]]:
+    """Of the layers' weights. A tied head may or may not be stored."""
+    return {
+        name: entry.shape
+        for name, entry in checkpoint.entries.items()
+        if name.endswith(".weight") and name != "lm_head.weight"
+    }
 
 
 def _read(path: Path | None) -> str:
@@ -92,12 +104,15 @@ def _print_tables(results: list["Quality"]) -> None:
     layers = table(["format", "worst layers"], ["SQNR, dB"])
     for each in results:
         figures = (
-            f"{each.size_bytes / 1e6:.1f}",
-            f"{each.perplexity:.3f}",
-            f"{each.kl:.4f}",
-            f"{each.top1_agreement:.3f}",
+            (each.size_bytes / 1e6, 1),
+            (each.perplexity, 3),
+            (each.kl, 4),
+            (each.top1_agreement, 3),
+            (each.weight_sqnr_db, 2),
         )
-        summary.add_row(each.format, *figures, f"{each.weight_sqnr_db:.2f}" if each.worst_layers else "")
+        summary.add_row(
+            each.format, *("-" if math.isnan(value) else f"{value:.{digits}f}" for value, digits in figures)
+        )
         for rank, layer in enumerate(each.worst_layers):
             layers.add_row("" if rank else each.format, layer.name, f"{layer.sqnr_db:.2f}")
-    output.print(summary, "", layers)
+    output.print(summary, *(("", layers) if layers.rows else ()))

@@ -1,40 +1,38 @@
 """Loads a Hugging Face causal model and tokenizes a text for it."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+import jaxq
 import torch_bridge
 from jaxq.cli.console import UsageError
 
 
-def load(name: str, text: str, tokens: int, window: int) -> tuple[Any, list[torch.Tensor]]:
-    """The model in its stored type, on the GPU if both frameworks have one, and the text as windows of token ids."""
-    if (name.startswith((".", "/")) and not Path(name).exists()) or Path(name).is_file():
-        raise UsageError(f"{name} is not a folder; pass the folder that holds config.json, or a model's name")
+def load(checkpoint: jaxq.Checkpoint) -> Any:
+    """In f32, and on the GPU if both frameworks have one."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The hub, safetensors and each kind of tokenizer have errors of their own.
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"cannot load {name} as a causal language model: {reason}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(
-            f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}"
-        )
+    return torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device=_device())
 
+
+def windows(checkpoint: jaxq.Checkpoint, model: Any, text: str, tokens: int, window: int) -> list[torch.Tensor]:
+    """The text's first tokens, in windows that the model can take."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            checkpoint.folder, config=model.config, trust_remote_code=False
+        )
+    except Exception as error:  # Each kind of tokenizer has errors of its own.
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"cannot load the tokenizer in {checkpoint.folder}: {reason}") from error
     ids = tokenizer(text, add_special_tokens=False)["input_ids"][:tokens]
     if len(ids) < 2:
-        raise UsageError(f"the tokenizer of {name} finds {len(ids)} token(s) in the text, and a prediction needs 2")
-    device = _device()
+        raise UsageError(
+            f"the tokenizer in {checkpoint.folder} finds {len(ids)} token(s) in the text, and a prediction needs 2"
+        )
     window = min(window, getattr(model.config, "max_position_embeddings", None) or window)
-    return model.to(device), [each for each in torch.tensor(ids, device=device).split(window) if len(each) > 1]
+    return [each for each in torch.tensor(ids, device=model.device).split(window) if len(each) > 1]
 
 
 def _device() -> str:

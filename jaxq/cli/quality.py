@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,48 +23,66 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True)
 class Quality:
-    """`kl` is KL(original || this). In `size_bytes`, what is not quantized counts in its stored type."""
+    """`kl` is KL(original || this). Figures that need an original are NaN without one."""
 
     format: str
     size_bytes: int
     perplexity: float
     kl: float
     top1_agreement: float
-    weight_sqnr_db: float = float("inf")
+    weight_sqnr_db: float = math.nan
     worst_layers: tuple[Layer, ...] = ()
+
+
+class Candidate(NamedTuple):
+    name: str
+    model: Any
+    size_bytes: int
+
+
+def as_stored(checkpoint: jaxq.Checkpoint, model: Any) -> Candidate:
+    return Candidate(
+        "+".join(each.name for each in checkpoint.formats) or "original",
+        model,
+        sum(entry.nbytes for entry in checkpoint.entries.values()),
+    )
+
+
+def in_format(checkpoint: jaxq.Checkpoint, model: Any, format: jaxq.Format) -> Candidate:
+    """A quantized copy. In its size, what is not quantized counts as it is stored."""
+    sharing_parameters = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
+    try:
+        quantized = torch_bridge.quantize_model(sharing_parameters, format, skip=head)
+    except RuntimeError as error:
+        raise UsageError(str(error)) from error
+    itemsize = max(checkpoint.entries.values(), key=lambda entry: entry.nbytes).dtype.itemsize
+    weights = [module() for module in quantized.modules() if isinstance(module, torch_bridge.PackedWeight)]
+    saved = sum(itemsize * q.shape.numel() - q.nbytes for q in weights)
+    return Candidate(format.name, quantized, as_stored(checkpoint, model).size_bytes - saved)
 
 
 @torch.inference_mode()
 def measure(
-    model: Any, windows: Sequence[torch.Tensor], formats: Sequence[jaxq.Format], advance: Callable[[], None]
+    first: Candidate, others: Iterable[Candidate], windows: Sequence[torch.Tensor], advance: Callable[[], None]
 ) -> list[Quality]:
-    """The original's quality and then each format's. `advance` is called after each window."""
-    stored_bytes = {name: parameter.nbytes for name, parameter in model.named_parameters()}
-    model.float()
+    """The first one's perplexity, and how the others compare with it. `advance` is called after each window."""
 
-    def predict(network: Any, window: torch.Tensor) -> torch.Tensor:
-        log_probabilities = network(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+    def predict(model: Any, window: torch.Tensor) -> torch.Tensor:
+        log_probabilities = model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
         advance()
         return log_probabilities
 
-    originals = [predict(model, window) for window in windows]
-    results = [Quality("original", sum(stored_bytes.values()), *_compare(originals, originals, windows))]
-    for format in formats:
-        quantized = _quantized_copy(model, format)
-        size = sum(stored_bytes.get(name, 0) for name, _ in quantized.named_parameters())
-        size += sum(module().nbytes for module in quantized.modules() if isinstance(module, torch_bridge.PackedWeight))
-        figures = _compare((predict(quantized, window) for window in windows), originals, windows)
-        results.append(Quality(format.name, size, *figures, *_weight_errors(model, quantized)))
+    originals = [predict(first.model, window) for window in windows]
+    own = _compare(originals, originals, windows)
+    result = Quality(first.name, first.size_bytes, *own)
+    results = [
+        result if first.name == "original" else dataclasses.replace(result, kl=math.nan, top1_agreement=math.nan)
+    ]
+    for name, model, size in others:
+        figures = _compare((predict(model, window) for window in windows), originals, windows)
+        results.append(Quality(name, size, *figures, *_weight_errors(first.model, model)))
     return results
-
-
-def _quantized_copy(model: Any, format: jaxq.Format) -> Any:
-    sharing_parameters = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
-    try:
-        return torch_bridge.quantize_model(sharing_parameters, format, skip=head)
-    except RuntimeError as error:
-        raise UsageError(str(error)) from error
 
 
 def _compare(
@@ -87,6 +106,9 @@ def _weight_errors(model: Any, quantized: Any) -> tuple[float, tuple[Layer, ...]
             weight = torch_bridge.linear_weight(model.get_submodule(name))
             assert weight is not None
             powers[name] = torch.stack([weight.square().sum(), (layer.weight - weight).square().sum()]).double()
+
+    if not powers:
+        return math.nan, ()
 
     def decibels(power: torch.Tensor) -> float:
         return float("inf") if power[1] == 0 else 10 * (power[0] / power[1]).log10().item()

@@ -82,10 +82,27 @@ def test_bad_formats_and_models(jaxq_command, tiny_model, tmp_path):
     for arguments, message in [
         ((tiny_model, "--formats", "fp6"), "unknown format 'fp6'"),
         ((tiny_model, "--formats", "nvfp4:floor"), "rule 'floor'"),
-        ((tmp_path / "absent",), "is not a folder"),
-        ((tmp_path,), "cannot load"),
-        (("not a name",), "cannot load not a name"),
+        ((tmp_path / "absent",), "does not exist"),
+        ((tmp_path,), "no safetensors file"),
+        (("not a name",), "not a name does not exist"),
     ]:
         status, _, errors = jaxq_command("eval", *arguments)
         assert status == 2
         assert message in errors
+
+
+def test_a_quantized_checkpoint_against_its_original(jaxq_command, tiny_model, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    original, converted = tmp_path / "original", tmp_path / "converted"
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained(original)
+    transformers.AutoTokenizer.from_pretrained(tiny_model).save_pretrained(original)
+    jaxq_command("convert", original, converted, "--format", "mxfp4")
+    stored, in_memory = (
+        json.loads(jaxq_command("eval", *arguments, "--tokens", 32, "--json")[1])["results"]
+        for arguments in ((converted, "--reference", original), (original, "--formats", "mxfp4"))
+    )
+    assert stored == in_memory
+    assert "not the original" in jaxq_command("eval", converted, "--reference", tiny_model)[2]
+    assert "as it is stored" in jaxq_command("eval", converted, "--formats", "fp8")[2]
+    assert "[in, out]" in jaxq_command("convert", tiny_model, tmp_path / "gpt2", "--format", "fp8")[2]

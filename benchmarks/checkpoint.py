@@ -1,0 +1,90 @@
+"""How fast checkpoints load, and how much memory converting them takes. It runs on the CPU."""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.torch
+import torch
+
+import jaxq
+from benchmarks.measurement import ROUNDS, Count, Row, require
+
+LOADING, CONVERTING, GROWTH = "checkpoints, loading", "checkpoints, converting", "checkpoints, growth"
+_SHAPE = (2048, 4096)
+_WEIGHTS = 32
+_PEAK_MEMORY = """
+import atexit, re, jaxq.cli
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+jaxq.cli.main()
+"""
+
+
+def measure() -> Iterator[Row | Count]:
+    weight = np.random.default_rng(0).standard_normal(_SHAPE, np.float32).astype(jnp.bfloat16)
+    with jax.default_device("cpu"), tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for format, size in itertools.product(("bf16", "fp8_128x128", "nvfp4"), (1, 8)):
+            matrix = np.tile(weight, (size, 1))
+            value = matrix if format == "bf16" else jaxq.quantize(matrix, format)
+            jaxq.save({f"{index}.weight": value for index in range(_WEIGHTS // size)}, folder / "load")
+            work = f"{format}, {_WEIGHTS // size} of {len(matrix)}x{matrix.shape[1]}"
+            yield _loading(work, folder / "load" / "model.safetensors")
+        peaks = {}
+        for shards, each in ((2, 4), (20, 4), (2, 16)):
+            jaxq.save(
+                {f"{index}.weight": weight for index in range(shards * each)},
+                folder / "source",
+                max_shard_bytes=each * weight.nbytes,
+            )
+            peaks[shards, each] = _peak_megabytes(
+                "convert", folder / "source", folder / "converted", "--format", "fp8_row", "--force"
+            )
+            yield Count(
+                CONVERTING, f"peak MB for {shards} shards of {each * weight.nbytes / 1e6:.0f} MB", peaks[shards, each]
+            )
+        yield Count(GROWTH, "peak memory of a model ten times the size, over the first", peaks[20, 4] / peaks[2, 4])
+
+
+def _loading(work: str, file: Path) -> Row:
+    contestants: dict[str, Callable[[], Any]] = {
+        "ours": lambda: jax.block_until_ready(dict(jaxq.load(file))),
+        "peer": lambda: {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()},
+    }
+    ours, theirs = (contestant() for contestant in contestants.values())
+    stored = theirs.get("0.weight_packed", theirs.get("0.weight"))
+    require(
+        np.array_equal(
+            np.asarray(jax.tree.leaves(ours["0.weight"])[0]).view(np.uint8), stored.view(torch.uint8).numpy()
+        ),
+        work,
+    )
+    del ours, theirs
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(ROUNDS):
+        for name, contestant in contestants.items():
+            start = time.perf_counter()
+            loaded = contestant()
+            times[name].append(1e6 * (time.perf_counter() - start))
+            del loaded
+    return Row(
+        LOADING, work, statistics.median(times["ours"]), "load_file and a copy", statistics.median(times["peer"])
+    )
+
+
+def _peak_megabytes(*arguments: Any) -> float:
+    command = [sys.executable, "-c", _PEAK_MEMORY, *arguments]
+    done = subprocess.run(
+        command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True, check=True
+    )
+    return int(done.stdout.split()[-1]) * 1024 / 1e6
