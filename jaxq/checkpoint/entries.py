@@ -11,6 +11,7 @@ import numpy as np
 from jaxq.checkpoint.shards import Span, Stored
 from jaxq.formats.format import E8M0, F32, WIDE_DTYPES, Format
 from jaxq.formats.qarray import QArray
+from jaxq.kernels.device import home_of
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _SMALLEST_DIVISOR = 2.0**-127  # Its reciprocal is finite.
@@ -47,9 +48,9 @@ class Entry:
         """Reads its scales, and raises if one is not finite."""
 
     def read(self, rows: Span | None = None, columns: Span | None = None) -> Any:
-        values = self.stored.read(rows, columns)
+        values = _for_device(self.stored, rows, columns)
         # JAX would narrow 64 bits, unless told otherwise.
-        return jax.device_put(values) if jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype else values
+        return jax.device_put(values) if jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype else values.copy()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +125,9 @@ class Packed(Entry):
             self.global_scale.check()
 
     def read(self, rows: Span | None = None, columns: Span | None = None) -> QArray:
-        codes = self.stored.read(rows, _in_units(columns, self.format.codes_per_byte)).view(self.format.codes_dtype)
+        codes = _for_device(self.stored, rows, _in_units(columns, self.format.codes_per_byte)).view(
+            self.format.codes_dtype
+        )
         global_scale = None if self.global_scale is None else self.global_scale.value()
         codes, scales, global_scale = jax.device_put((codes, self._scales(rows, columns), global_scale))
         return QArray(codes, scales, global_scale, self.format)
@@ -180,6 +183,12 @@ def all_finite(scales: np.ndarray) -> bool:
     return scales.view(np.uint8).max(initial=0) < 0xFF and (
         scales.dtype == E8M0 or scales.view(np.int8).max(initial=0) < 0x7F
     )
+
+
+def _for_device(stored: Stored, rows: Span | None, columns: Span | None) -> np.ndarray:
+    """An accelerator can copy straight from the file's pages. On a CPU, JAX might keep them as the array's own."""
+    can_map = not (rows or columns) and stored.size and home_of().platform != "cpu"
+    return stored.mapped() if can_map else stored.read(rows, columns)
 
 
 def _values_shape(codes: Stored, format: Format) -> tuple[int, ...]:

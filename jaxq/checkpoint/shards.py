@@ -4,6 +4,7 @@ The safetensors library parses and checks each header. Its NumPy reader lacks FP
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import json
@@ -91,6 +92,13 @@ class Stored:
                 other.result()
         return buffer.view(self.dtype).reshape(shape)
 
+    def mapped(self) -> np.ndarray:
+        """A read-only view of the file's own pages."""
+        with self._open() as file:
+            return (
+                np.asarray(np.memmap(file, np.uint8, "r", self.start, self.nbytes)).view(self.dtype).reshape(self.shape)
+            )
+
     def _runs(self, rows: Span | None, columns: Span | None) -> tuple[tuple[int, ...], list[int]]:
         """A window's shape, and where its equally long runs of bytes start: one for each matrix, or for each row."""
         *leading, height, width = (1, *self.shape)[-max(2, len(self.shape)) :]
@@ -102,16 +110,21 @@ class Stored:
         return (*leading, bottom - top, right - left)[-len(self.shape) :], starts.tolist()
 
     def _read_runs(self, starts: list[int], runs: np.ndarray) -> None:
+        with self._open() as file:
+            for start, run in zip(starts, runs, strict=True):
+                file.seek(start)
+                while len(run):  # One read returns at most 2 GiB.
+                    if not (count := file.readinto(run.data)):
+                        raise self.error("is cut short")
+                    run = run[count:]
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
         try:
             with self.path.open("rb", buffering=0) as file:
                 if _identity(os.fstat(file.fileno())) != self.identity:
                     raise self.error("cannot be read, since the file has changed after it was opened; load it again")
-                for start, run in zip(starts, runs, strict=True):
-                    file.seek(start)
-                    while len(run):  # One read returns at most 2 GiB.
-                        if not (count := file.readinto(run.data)):
-                            raise self.error("is cut short")
-                        run = run[count:]
+                yield file
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}") from error
 

@@ -93,6 +93,7 @@ def test_a_tensor_large_enough_for_several_threads(tmp_path):
     large = normal((2, 1031, 4543))
     checkpoint = jaxq.load(write_folder(tmp_path, {"before": normal(3), "large": large}))
     assert_same_bits(checkpoint["large"], large)
+    assert_same_bits(jaxq.Shards(tmp_path)["large"].mapped(), large)
     assert_same_bits(checkpoint.window("large", rows=(7, 1000)), large[:, 7:1000])
 
 
