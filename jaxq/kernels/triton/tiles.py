@@ -27,7 +27,7 @@ class Tiled(NamedTuple):
 
 def choose_tile(rows: int, columns: int, block: tuple[int, int], values: int = _TILE_VALUES) -> tuple[int, int]:
     """A tile of whole blocks, wide enough that even a row of its scales fills a memory sector."""
-    width = math.gcd(columns, _WIDEST_TILE)
+    width = math.gcd(columns, _WIDEST_TILE // 2 if block[1] == 16 else _WIDEST_TILE)
     if width < 64:  # Masks take registers.
         width, values = min(pl.next_power_of_2(columns), 256), values // 4
     width = max(min(width, values // block[0]), block[1])
