@@ -11,10 +11,12 @@ from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
 from jaxq.ops.act_qdq import act_qdq
 from jaxq.ops.amax import amax
+from jaxq.ops.batched_linear import batched_linear
 from jaxq.ops.dequantize import dequantize
 from jaxq.ops.explain import Explanation, explain
 from jaxq.ops.fake_quantize import fake_quantize
 from jaxq.ops.linear import linear
+from jaxq.ops.lossless_twin import lossless_twin
 from jaxq.ops.quantize import quantize
 from jaxq.ops.rmsquant import rmsquant
 from jaxq.ops.swiglu_qdq import swiglu_qdq
@@ -28,6 +30,7 @@ __all__ = [
     "Shards",
     "act_qdq",
     "amax",
+    "batched_linear",
     "dequantize",
     "explain",
     "fake_quantize",
@@ -35,6 +38,7 @@ __all__ = [
     "get_format",
     "linear",
     "load",
+    "lossless_twin",
     "quantize",
     "quantize_weights",
     "rmsquant",

@@ -79,11 +79,16 @@ def _cases() -> Iterator[Case]:
     for act_format, name, tolerance in (
         ("fp8", "fp8", 1e-3),
         ("fp8_row", "fp8_row", 1e-3),
+        ("fp8_1x128", "fp8_128x128", 1e-3),
         (None, "fp8", 1e-5),
         (None, "nvfp4", 1e-5),
     ):
         product = functools.partial(jaxq.linear, act_format=act_format, out_dtype=np.float32)
         yield Case(f"linear {act_format or 'bf16'} x {name}", product, (x, weights[name]), tolerance, is_product=True)
+    yield Case("lossless_twin", jaxq.lossless_twin, (w,))
+    stack = jax.tree.map(lambda part: part.reshape(2, -1, part.shape[1]), weights["fp8_32x32"])
+    batched = functools.partial(jaxq.batched_linear, out_dtype=np.float32)
+    yield Case("batched_linear", batched, (x[:8].reshape(4, 2, width), stack), 1e-5, is_product=True)
 
 
 def _run(case: Case, device: jax.Device) -> dict[str, Any]:

@@ -59,7 +59,9 @@ def linear(
     if out_dtype is None:
         out_dtype = BF16 if isinstance(x, QArray) else x.dtype
     out_dtype = arguments.dtype("out_dtype", out_dtype, WIDE_DTYPES + FP8_DTYPES)
-    return _linear(target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale)
+    return linear_on(
+        target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale
+    )
 
 
 def _operand(name: str, value: Any) -> Operand:
@@ -67,7 +69,7 @@ def _operand(name: str, value: Any) -> Operand:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _linear(
+def linear_on(
     target: Target,
     act_format: Format | None,
     out_dtype: np.dtype[Any],

@@ -12,7 +12,7 @@ def test_every_op_passes(jaxq_command):
     results = json.loads(printed)["results"]
     assert status == 0
     ops = {"quantize", "dequantize", "fake_quantize", "amax", "act_qdq", "swiglu_qdq", "rmsquant", "linear"}
-    assert {result["op"].split()[0] for result in results} == ops
+    assert {result["op"].split()[0] for result in results} == ops | {"batched_linear", "lossless_twin"}
     assert ({result["backend"] for result in results} == {"xla"}) == (jax.default_backend() == "cpu")
 
 

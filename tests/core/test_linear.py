@@ -1,5 +1,7 @@
 """`linear` against a float64 product of the dequantized operands."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, E4M3, E5M2, F16, F32
-from tests.support import assert_product, exact_product, normal
+from tests.support import assert_product, assert_same_bits, assert_same_parts, exact_product, normal
 
 
 @pytest.fixture(params=["xla", "triton", "mosaic"])
@@ -90,11 +92,93 @@ def test_unquantized_activations(dtype, backend):
     assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
 
 
-@pytest.mark.parametrize("name", [*oracle.FORMATS, None])
-def test_every_weight_format(name):
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+@pytest.mark.parametrize("name", oracle.FORMATS)
+def test_every_weight_format(name, backend):
+    for m, n, k in ((3, 33, 5120), (70, 130, 202)):
+        x, (_, w) = normal((m, k)), operands(1, n, k, w_format=name)
+        assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (F32, "nvfp4"),
+        (F32, "fp8"),
+        (F16, "mxfp4"),
+        ("nvfp4", "nvfp4"),
+        ("mxfp8", "fp8_128x128"),
+        ("fp8_1x128", "fp8_1x128"),
+        ("fp8", "mxfp4"),
+    ],
+)
+def test_every_kind_of_activation(kind, name, backend):
+    x, w = operands(5, 40, 576, kind if isinstance(kind, str) else "fp8", name)
+    x = x if isinstance(kind, str) else normal((2, 5, 576), kind)
+    assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
+
+
+def test_a_floating_point_weight():
     x, w = normal((3, 5120), F32), normal((33, 5120), seed=1)
-    w = w if name is None else jaxq.quantize(w, name)
     assert_product(jaxq.linear(x, w), exact_product(x, w), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (70, 192, 576),
+        *(
+            pytest.param(shape, marks=pytest.mark.gpu)
+            for shape in [(1, 2880, 2880), (1001, 2112, 640), (4096, 4096, 1024)]
+        ),
+    ],
+)
+def test_fp8_in_blocks(shape, backend):
+    m, n, k = shape
+    magnitudes = np.exp2(np.arange(k, dtype=F32) // 128 % 3)[None]
+    x, w = (
+        normal((rows, k), F32, rows) * magnitudes * np.linspace(0.5, 2, rows, dtype=F32)[:, None] for rows in (m, n)
+    )
+    x, w, bias = jaxq.quantize(x, "fp8_1x128"), jaxq.quantize(w, "fp8_128x128"), normal(n)
+    assert_product(
+        jaxq.linear(x, w, bias, out_dtype=F32, backend=backend), exact_product(x, w, bias), tolerance(backend)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("rows", [1, 16, 64, 300])
+def test_a_slice_of_a_large_weight_gives_the_same_bits(name, rows):
+    x, (_, w) = normal((rows, 2880)), operands(1, 17408, 2880, w_format=name)
+    height = w.format.block[0]
+    part = dataclasses.replace(w, codes=w.codes[256:512], scales=w.scales[256 // height : 512 // height])
+    whole = jaxq.linear(x, w, out_dtype=F32)
+    assert_product(whole, exact_product(x, w), 1e-5)
+    assert_same_bits(jaxq.linear(x, part, out_dtype=F32), whole[:, 256:512])
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+@pytest.mark.parametrize("name", ["fp8", "fp8_32x32", "nvfp4"])
+def test_batched(name, backend):
+    x, w = normal((5, 3, 160)), jaxq.quantize(normal((3, 40, 160), seed=1), name)
+    want = np.einsum("tgd,grd->tgr", x.astype(np.float64), oracle.decode(w))
+    got = jaxq.batched_linear(x, w, backend=backend)
+    assert_product(got, want, 1e-5)
+    assert_same_parts(
+        jaxq.batched_linear(x, w, out_format="mxfp8", backend=backend), oracle.quantize(got.reshape(5, 120), "mxfp8")
+    )
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+def test_lossless_twin(backend):
+    w = normal((2, 64, 96))
+    rounded = oracle.quantize(w, "fp8_32x32").values(BF16)
+    q, exact = jaxq.lossless_twin(rounded, backend=backend)
+    assert exact
+    np.testing.assert_array_equal(oracle.decode(q), rounded)
+    for inexact in (w, np.full_like(w, np.nan), np.full_like(w, 2.0**-127 * 1.03)):
+        assert not jaxq.lossless_twin(inexact, backend=backend)[1]
 
 
 def test_fp8_output_saturates_and_keeps_nan(backend):

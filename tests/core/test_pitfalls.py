@@ -133,4 +133,5 @@ def last_row_through_kernels(rows):
     q = jaxq.quantize(jnp.zeros((rows, 2**14), BF16).at[-1].set(3), "mxfp8", backend="triton")
     x, w = (jaxq.QArray.from_parts(codes, 1.0, "fp8") for codes in (jnp.ones((1, 2**14), E4M3), q.codes))
     products = [jaxq.linear(x, w, out_dtype=F32, backend=backend) for backend in ("triton", "mosaic")]
+    products.append(jaxq.linear(jnp.full((1, 2**14), 128, BF16), q, out_dtype=F32))
     return q.codes[-1], jaxq.dequantize(q, backend="triton").sum(dtype=F32), products

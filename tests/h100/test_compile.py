@@ -91,6 +91,21 @@ def test_triton_products(rows, act_format):
     assert "mma" in kernels(product, jax.ShapeDtypeStruct((rows, 4096), BF16), quantized((4096, 4096), "fp8"))
 
 
+@pytest.mark.parametrize("rows", [16, 4096])
+@pytest.mark.parametrize("name", ["fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4"])
+def test_packed_weights_are_never_widened_in_memory(name, rows):
+    shapes = jax.ShapeDtypeStruct((rows, 2880), BF16), quantized((2112, 2880), name)
+    assert "mma" in kernels(jaxq.linear, *shapes)
+    assert not re.search(r"(bf16|f16|f32)\[2112,2880\]", compile_for_h100(jaxq.linear, *shapes).hlo)
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_block_scaled_products_use_fp8_wgmma(rows):
+    assert ".f32.e4m3.e4m3" in kernels(
+        jaxq.linear, quantized((rows, 7168), "fp8_1x128"), quantized((4096, 7168), "fp8_128x128")
+    )
+
+
 def test_xla_deletes_a_plain_round_trip():
     """The control for the next test."""
     hlo = compile_for_h100(lambda x: x.astype(BF16).astype(F32), jax.ShapeDtypeStruct((64, 256), F32)).hlo

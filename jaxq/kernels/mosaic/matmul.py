@@ -1,4 +1,4 @@
-"""FP8 by FP8 on Hopper's tensor cores, scaled per tensor or per row."""
+"""FP8 by FP8 on Hopper's tensor cores, scaled per tensor or per row, or 1x128 by 128x128."""
 
 import functools
 import math
@@ -16,6 +16,7 @@ from jaxq import private_jax
 from jaxq.formats.format import F32
 from jaxq.formats.qarray import QArray
 from jaxq.kernels.device import Device
+from jaxq.kernels.mosaic import chunk_scales
 from jaxq.kernels.mosaic.pipeline import BLOCK_AXIS, CLUSTER_AXIS, WARPGROUP_AXIS, Ring, Schedule, swizzled
 from jaxq.kernels.mosaic.tiling import CHUNK, SLAB, Tiling, choose_tiling
 from jaxq.kernels.mosaic.writer import ROW_MULTIPLE, Writer
@@ -32,8 +33,8 @@ Multiply = Callable[[Any, Any, Any, int, slice], None]
 
 
 def cannot_run(x: Operand, w: Operand, *_args: Any, **_options: Any) -> str | None:
-    if not (scales_after_sum(x) and scales_after_sum(w)):
-        return "needs both operands in FP8, scaled per tensor or per row"
+    if not (scales_after_sum(x) and scales_after_sum(w)) and not chunk_scales.fit(x, w):
+        return "needs both operands in FP8, scaled per tensor or per row, or 1x128 by 128x128"
     if (
         isinstance(x, QArray)
         and isinstance(w, QArray)
@@ -57,7 +58,9 @@ def linear(
 ) -> jax.Array:
     (x_codes, x_scale), (w_codes, w_scale) = as_matrix(x), as_matrix(w)
     sizes = len(x_codes), len(w_codes), w_codes.shape[1]
-    tile = choose_tiling(*sizes, fast_accum, device)
+    in_blocks = chunk_scales.fit(x, w)
+    fast_accum = fast_accum and not in_blocks
+    tile = choose_tiling(*sizes, fast_accum, device, in_blocks)
     # The copy engine clips whole tiles at an array's edge. The interpreter does not.
     m, n, k = map(round_up, sizes, (tile.m, tile.n, tile.k) if device.interprets else _TMA_MULTIPLES)
     x_rows = m if m < _STAGE_ROWS else round_up(m, _STAGE_ROWS)
@@ -65,7 +68,8 @@ def linear(
     out = _matmul(
         pad_to(x_codes, (x_rows, k)),
         pad_to(w_codes, (n, k)),
-        Writer.prepare(schedule, x_scale, w_scale, bias),
+        chunk_scales.prepare(x, w, schedule.grid[0] * tile.cluster[0] * tile.m) if in_blocks else [],
+        Writer.prepare(schedule, *([jnp.asarray(np.ones(1, F32))] * 2 if in_blocks else (x_scale, w_scale)), bias),
         schedule,
         out_dtype,
         fast_accum,
@@ -77,6 +81,7 @@ def linear(
 def _matmul(
     x: jax.Array,
     w: jax.Array,
+    chunk_factors: Sequence[jax.Array],
     factors: Sequence[jax.Array],
     schedule: Schedule,
     out_dtype: np.dtype[Any],
@@ -90,7 +95,7 @@ def _matmul(
     x_rows = tile.m if tile.shared else min(tile.m, round_up(schedule.m, _STAGE_ROWS))
 
     def kernel(x_ref: Any, w_ref: Any, *refs: Any, ring: Sequence[Any], writer: Any) -> None:
-        *factor_refs, out_ref = refs
+        chunk_refs, (*factor_refs, out_ref) = refs[: len(chunk_factors)], refs[len(chunk_factors) :]
         stage_ring = Ring(*ring)
         group = lax.axis_index(WARPGROUP_AXIS)
 
@@ -117,7 +122,14 @@ def _matmul(
             @schedule.for_each_tile
             def _(first: jax.Array, row: jax.Array, column: jax.Array) -> None:
                 output.prefetch(row, column)
-                sums = (_sum_fast if fast_accum else _sum_accurately)(stage_ring, multiply, tile, first, schedule.steps)
+
+                def factor(slab: int, chunk: jax.Array) -> jax.Array:
+                    return chunk_scales.for_slab(
+                        chunk_refs, row + (group * tile.slabs + slab) * SLAB, column, chunk, interpret
+                    )
+
+                work = stage_ring, multiply, tile, first, schedule.steps
+                sums = _sum_fast(*work) if fast_accum else _sum_accurately(*work, factor if chunk_refs else None)
                 output.write(sums, row, column)
 
             output.finish()
@@ -144,7 +156,7 @@ def _matmul(
         ),
         interpret=private_jax.mosaic_interpreter() if interpret else None,
         **cluster,
-    )(x, w.T if interpret else w, *factors)
+    )(x, w.T if interpret else w, *chunk_factors, *factors)
 
 
 def _sum_fast(ring: Ring, multiply: Multiply, tile: Tiling, first: jax.Array, steps: int) -> list[jax.Array]:
@@ -166,11 +178,24 @@ def _sum_fast(ring: Ring, multiply: Multiply, tile: Tiling, first: jax.Array, st
     return pl.run_scoped(run, *[plgpu.ACC((SLAB, tile.n), F32)] * tile.slabs)
 
 
-def _sum_accurately(ring: Ring, multiply: Multiply, tile: Tiling, first: jax.Array, steps: int) -> list[jax.Array]:
+def _sum_accurately(
+    ring: Ring,
+    multiply: Multiply,
+    tile: Tiling,
+    first: jax.Array,
+    steps: int,
+    factor: Callable[[int, jax.Array], jax.Array] | None,
+) -> list[jax.Array]:
     """Adds the tensor cores' sum of each chunk into f32. While one warpgroup adds, the other has the cores."""
     accumulators = [plgpu.ACC((SLAB, tile.n), F32)] * (tile.k // CHUNK)
 
-    def add_step(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+    def factors_of(step: jax.Array) -> list[list[jax.Array]]:
+        numbers = [(step - first) * len(accumulators) + index for index in range(len(accumulators))]
+        return [[factor(slab, number) for number in numbers] for slab in range(tile.slabs)] if factor else []
+
+    def add_step(step: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        # Factors are loaded a step ahead, which hides their latency.
+        (sums, factors), next_factors = carry, factors_of(step + 1)
         stage = ring.acquire(step)
 
         def add_slab(slab: int, *chunks: Any) -> jax.Array:
@@ -179,8 +204,15 @@ def _sum_accurately(ring: Ring, multiply: Multiply, tile: Tiling, first: jax.Arr
             parts = [chunk[...] for chunk in chunks]
             if slab == tile.slabs - 1:
                 ring.release(step)
+            if factors:
+                parts = [
+                    part * lax.broadcast_in_dim(each, part.shape, (0,))
+                    for part, each in zip(parts, factors[slab], strict=True)
+                ]
             return functools.reduce(jnp.add, parts, sums[slab])
 
-        return [pl.run_scoped(functools.partial(add_slab, slab), *accumulators) for slab in range(tile.slabs)]
+        sums = [pl.run_scoped(functools.partial(add_slab, slab), *accumulators) for slab in range(tile.slabs)]
+        return sums, next_factors
 
-    return lax.fori_loop(first, first + steps, add_step, [jnp.zeros((SLAB, tile.n), F32)] * tile.slabs)
+    zeros = [jnp.zeros((SLAB, tile.n), F32)] * tile.slabs
+    return lax.fori_loop(first, first + steps, add_step, (zeros, factors_of(first)))[0]

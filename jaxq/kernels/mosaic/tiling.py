@@ -44,18 +44,18 @@ _SMALLER = (*(Tiling(2, 1, n) for n in (192, 176, 128, 96, 64, 32)), *(Tiling(1,
 _EDGE_COST = 32  # Loading a row or a column takes about as long as computing this many outputs, on an H100.
 
 
-def choose_tiling(m: int, n: int, k: int, fast_accum: bool, device: Device) -> Tiling:
-    """The tile whose last wave ends soonest."""
+def choose_tiling(m: int, n: int, k: int, fast_accum: bool, device: Device, within_blocks: bool = False) -> Tiling:
+    """The tile whose last wave ends soonest. `within_blocks` keeps its columns within one of w's scale blocks."""
 
     def waves(tile: Tiling) -> int:
         return pl.cdiv(pl.cdiv(m, tile.m) * pl.cdiv(n, tile.n), device.cores)
 
-    tile = min(
-        (_LARGEST["fast" if fast_accum else "accurate"], *_SMALLER),
-        key=lambda tile: waves(tile) * (tile.m * tile.n + _EDGE_COST * (tile.m + tile.n)),
-    )
+    tiles = (_LARGEST["fast" if fast_accum else "accurate"], *_SMALLER)
+    if within_blocks:  # With a factor for each sum, two slabs or two wide chunks would spill registers.
+        tiles = tuple(each for each in _SMALLER if CHUNK % each.n == 0)
+    tile = min(tiles, key=lambda tile: waves(tile) * (tile.m * tile.n + _EDGE_COST * (tile.m + tile.n)))
     # Small tiles take several chunks a step, to wait for the tensor cores less often.
-    stage_bytes = (40 if fast_accum else 64) * 1024
+    stage_bytes = (40 if fast_accum or within_blocks else 64) * 1024
     depths = (
         depth for depth in (4 * CHUNK, 2 * CHUNK) if depth < k + CHUNK and (tile.m + tile.n) * depth <= stage_bytes
     )

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.pallas import triton as plgpu
 
 from jaxq.formats.bits import BIAS, FRACTION_BITS, bits_of, from_bits, to_bits
-from jaxq.formats.format import F32, FP8_DTYPES, largest
+from jaxq.formats.format import BF16, F32, FP8_DTYPES, largest
 from jaxq.formats.primitives import PORTABLE, Primitives
 from jaxq.kernels.device import Device
 
@@ -50,6 +50,23 @@ def _divide_by_scale(x: jax.Array, scale: jax.Array, *, bounded: bool) -> jax.Ar
         divisor,
         reciprocal,
     )
+
+
+def decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
+    """The bf16 value of the nibble `shift` bits up in each byte, two values to an instruction.
+
+    One product puts a nibble's sign and its other bits in their places in a bf16, which is then 2**-126 of its value.
+    """
+    code = f"{{ .reg .b32 bytes, unit, zero; shr.b32 bytes, $2, {shift};"
+    code += "mov.b32 unit, 0x7E807E80; mov.b32 zero, 0x80008000;"
+    for out, selector in (("$0", "0x4140"), ("$1", "0x4342")):
+        code += f"""
+        prmt.b32 {out}, bytes, 0, {selector}; and.b32 {out}, {out}, 0x000F000F; mul.lo.u32 {out}, {out}, 0x1040;
+        and.b32 {out}, {out}, 0x81C081C0; fma.rn.bf16x2 {out}, {out}, unit, zero;"""
+    result = jax.ShapeDtypeStruct(packed.shape, BF16)
+    return plgpu.elementwise_inline_asm(
+        code + "}", args=[packed], constraints="=r,=r,r", pack=4, result_shape_dtypes=[result]
+    )[0]
 
 
 PTX = Primitives(
