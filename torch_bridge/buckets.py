@@ -1,7 +1,7 @@
 """Bounds the number of compiles when the number of rows keeps changing.
 
 Where an op's result for a row does not change when rows of zeros are added, one executable serves a whole bucket of
-row counts. All axes but the last count as rows: they are the "leading" axes here.
+row counts. All axes before a row's own count as rows: they are the "leading" axes here.
 """
 
 import itertools
@@ -27,9 +27,9 @@ def rows_to_compile(rows: int, exact: set[int]) -> int:
     return rows if rows in exact else bucket(rows)
 
 
-def shared_leading(shapes: Sequence[Shape], has_rows: Sequence[bool]) -> Shape:
+def shared_leading(shapes: Sequence[Shape], has_rows: Sequence[bool], row_rank: int) -> Shape:
     """The leading axes that all inputs with rows have, but for per-tensor scales; () if there are none."""
-    leading = shapes[0][:-1] if any(has_rows) else ()
+    leading = shapes[0][:-row_rank] if any(has_rows) else ()
     agree = all(
         shape[: len(leading)] == leading or math.prod(shape) == 1 for shape in itertools.compress(shapes, has_rows)
     )

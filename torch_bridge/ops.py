@@ -40,6 +40,8 @@ _dequantize = define_op("dequantize", jaxq.dequantize, differentiable=False, row
 _fake_quantize = define_op("fake_quantize", _seeded(jaxq.fake_quantize), row_arguments=1)
 _amax = define_op("amax", jaxq.amax, differentiable=False, row_arguments=1)
 _linear = define_op("linear", jaxq.linear, row_arguments=1)
+_batched_linear = define_op("batched_linear", jaxq.batched_linear, row_arguments=1, row_rank=2)
+_lossless_twin = define_op("lossless_twin", jaxq.lossless_twin, differentiable=False)
 _act_qdq = define_op("act_qdq", jaxq.act_qdq, row_arguments=1)
 _swiglu_qdq = define_op("swiglu_qdq", jaxq.swiglu_qdq, row_arguments=3)
 _rmsquant = define_op("rmsquant", jaxq.rmsquant, differentiable=False, row_arguments=1)
@@ -108,6 +110,25 @@ def linear(
         fast_accum=fast_accum,
         backend=backend,
     )
+
+
+def batched_linear(
+    x: torch.Tensor,
+    w: torch.Tensor | QTensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out_format: Format | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`jaxq.batched_linear`."""
+    return _batched_linear(x, w, out_dtype=out_dtype, out_format=out_format, backend=backend)
+
+
+def lossless_twin(
+    w: torch.Tensor, format: Format = "fp8_32x32", *, backend: str | None = None
+) -> tuple[QTensor, torch.Tensor]:
+    """`jaxq.lossless_twin`."""
+    return _lossless_twin(w, format, backend=backend)
 
 
 def act_qdq(x: torch.Tensor, *, backend: str | None = None) -> torch.Tensor:

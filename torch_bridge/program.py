@@ -26,6 +26,7 @@ class Program:
         has_rows: For each input, whether rows of zeros may be added to it: see `buckets`.
         outputs_have_rows: The same for each output. None says that their shapes tell.
         is_wide: Whether a constant asks for a 64-bit type.
+        row_rank: How many axes one row of the first input has.
         pull_backs: The programs derived from this one, which live as long as it does.
     """
 
@@ -34,6 +35,7 @@ class Program:
     has_rows: tuple[bool, ...] = ()
     outputs_have_rows: tuple[bool, ...] | None = None
     is_wide: bool = False
+    row_rank: int = 1
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
 
     def __call__(self, *arrays: jax.Array) -> Any:
@@ -74,7 +76,9 @@ class Program:
             # An op with rows has one differentiable output, which has them too.
             has_rows = (*self.has_rows, True) if any(self.has_rows) and _VJP not in self.name else ()
             name = f"{self.name}{_VJP}{masks}"
-            self.pull_backs[masks] = Program(name, gradients, has_rows, tuple(compress(has_rows, wanted)), self.is_wide)
+            self.pull_backs[masks] = Program(
+                name, gradients, has_rows, tuple(compress(has_rows, wanted)), self.is_wide, self.row_rank
+            )
         return self.pull_backs[masks]
 
 

@@ -56,7 +56,7 @@ def _make_plan(program: Program, tensors: Sequence[Tensor]) -> tuple[Plan, Execu
             f"{program} got tensors on {sorted(map(str, devices))}; pass at least one, and all on one device"
         )
     shapes = [tuple(t.shape) for t in tensors]
-    leading = buckets.shared_leading(shapes, program.has_rows)
+    leading = buckets.shared_leading(shapes, program.has_rows, program.row_rank)
     if (rows := math.prod(leading)) > 1:
         family = _key(program, tensors, buckets.with_leading(shapes, program.has_rows, leading, (-1,)))
         exact = _exact_rows.get(family) or _exact_rows.put(family, set())

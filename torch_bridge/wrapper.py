@@ -48,6 +48,7 @@ class Definition:
         differentiable: False detaches the results.
         row_arguments: How many positional arguments have the rows that `buckets` may pad.
         outputs_have_rows: As for `Program`.
+        row_rank: As for `Program`.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Definition:
     differentiable: bool = True
     row_arguments: int = 0
     outputs_have_rows: tuple[bool, ...] | None = None
+    row_rank: int = 1
 
     def specialize(self, structure: Any, *leaves: Any) -> Program:
         """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
@@ -75,7 +77,7 @@ class Definition:
         # A user's constants may differ and yet print alike.
         text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
         name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-        return register(Program(name, function, has_rows, self.outputs_have_rows, wide))
+        return register(Program(name, function, has_rows, self.outputs_have_rows, wide, self.row_rank))
 
 
 _specializers: weakref.WeakValueDictionary[str, Callable[..., Program]] = weakref.WeakValueDictionary()

@@ -60,6 +60,18 @@ def test_padded_scales_in_the_128x4_layout(device):
     assert_same(scales, want.view(jnp.uint8).reshape(384, 4))
 
 
+@pytest.mark.usefixtures("always_padded")
+def test_the_groups_of_a_batched_product_are_not_rows(device):
+    x, w = (
+        randn(5, 3, 64, device=device).requires_grad_(),
+        torch_bridge.quantize(randn(3, 32, 64, device=device), "fp8_32x32"),
+    )
+    y = torch_bridge.batched_linear(x, w, out_dtype=torch.float32)
+    values = torch_bridge.dequantize(w, torch.float32)
+    torch.testing.assert_close(y, torch.einsum("tgd,grd->tgr", x.float(), values))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], values.sum(1).expand_as(x).bfloat16())
+
+
 def test_padding_changes_no_bit(device, monkeypatch):
     x, *parameters = rmsquant_tensors(21, device, 256)
     x, routes = x.view(3, 7, 256), randn(3, 7, device=device)

@@ -59,12 +59,14 @@ class OfficialShards:
     def raw(self, name: str) -> bytes:
         return self._shards[name].read().tobytes()
 
-    def get(self, name: str) -> torch.Tensor:
-        """A copy on the CPU, with one-byte types as `uint8`."""
+    def get(self, name: str, rows: tuple[int, int] | None = None, cols: tuple[int, int] | None = None) -> torch.Tensor:
+        """A copy on the CPU, of all of it or of a window, with one-byte types as `uint8`."""
         stored = self._shards[name]
         if stored.header["dtype"] not in _DTYPES:
             raise stored.error(f"is {stored.header['dtype']}, but must be one of: {', '.join(_DTYPES)}")
-        return torch.from_numpy(stored.read().view(f"u{stored.dtype.itemsize}")).view(_DTYPES[stored.header["dtype"]])
+        return torch.from_numpy(stored.read(rows, cols).view(f"u{stored.dtype.itemsize}")).view(
+            _DTYPES[stored.header["dtype"]]
+        )
 
     def verify(self, name: str) -> None:
         """Checks its SHA-256 against the manifest, if there is one."""
