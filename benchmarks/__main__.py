@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import bridge, checkpoint, matmul, memory_bound, report
+from benchmarks import bridge, checkpoint, matmul, memory_bound, packed, report
 from benchmarks.measurement import Count, Row, ceilings
 
 # The bridge comes first, since the profiler slows launches ever after.
@@ -21,6 +21,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "bridge": bridge.measure,
     "matmul": matmul.measure,
     "memory": memory_bound.measure,
+    "packed": packed.measure,
     "checkpoint": checkpoint.measure,
 }
 DOCS = Path(__file__).parents[1] / "docs"

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import bridge, checkpoint, matmul, memory_bound
+from benchmarks import bridge, checkpoint, matmul, memory_bound, packed
 from benchmarks.measurement import ROUNDS, Count, Row
 
 _METHOD = f"""\
@@ -68,6 +68,12 @@ TARGETS = {
     memory_bound.QUANTIZERS: Target("least share of copy bandwidth", _least_share, 0.85),
     memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4.5, is_upper_bound=True),
     memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.16),
+    packed.BLOCKS: Target(_SPEEDUP, _mean_speedup, 0.9),
+    packed.FP8_FEW: Target(_SPEEDUP, _mean_speedup, 1.5),
+    packed.FP4_FEW: Target(_SPEEDUP, _mean_speedup, 2.0),
+    packed.PREFILL: Target(_SPEEDUP, _mean_speedup, 0.75),
+    packed.TWIN_2: Target(_SPEEDUP, _mean_speedup, 1.25),
+    packed.TWIN_4: Target(_SPEEDUP, _mean_speedup, 1.4),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),

@@ -1,0 +1,69 @@
+"""Products on packed weights, against torch's bf16 product and its block-scaled FP8 one."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import torch
+
+import jaxq
+import torch_bridge
+from benchmarks.clock import race
+from benchmarks.matmul import DEEPGEMM_WEIGHTS
+from benchmarks.measurement import ROUNDS, Rotation, Row, randn, require
+from torch_bridge import QTensor
+
+BLOCKS, TWIN_2, TWIN_4 = "1x128 by 128x128", "twin, 2 groups", "twin, 4 groups"
+FP8_FEW, FP4_FEW, BETWEEN, PREFILL = (
+    "FP8 weights, few rows",
+    "FP4 weights, few rows",
+    "packed weights, 64 and 256 rows",
+    "packed weights, 4096 rows",
+)
+_FORMATS = ("fp8_32x32", "nvfp4")
+
+
+def measure() -> Iterator[Row]:
+    for n, k in DEEPGEMM_WEIGHTS:
+        w = randn(n, k)
+        if n % 128 == 0:  # torch takes only whole blocks.
+            yield _in_blocks(
+                torch_bridge.quantize(randn(4096, k), "fp8_1x128"), torch_bridge.quantize(w, "fp8_128x128")
+            )
+        for format in _FORMATS:
+            q, few = torch_bridge.quantize(w, format), FP4_FEW if "fp4" in format else FP8_FEW
+            for m, group in ((1, few), (16, few), (64, BETWEEN), (256, BETWEEN), (4096, PREFILL)):
+                yield _against_bf16(
+                    group, f"{format} {m}x{n}x{k}", jaxq.linear, torch.nn.functional.linear, randn(m, k), q
+                )
+    for groups, group in ((2, TWIN_2), (4, TWIN_4)):
+        q = torch_bridge.quantize(randn(groups, 1024, 4096), "fp8_32x32")
+        for m in (2, 8):
+            einsum = functools.partial(torch.einsum, "tgd,grd->tgr")
+            yield _against_bf16(group, f"{m} rows", jaxq.batched_linear, einsum, randn(m, groups, 4096), q)
+
+
+def _against_bf16(
+    group: str, work: str, op: Callable[..., Any], peer: Callable[..., Any], x: torch.Tensor, q: QTensor
+) -> Row:
+    ours = Rotation(x, q).in_jax(jax.jit(op))
+    _check(ours, peer(x.float(), torch_bridge.dequantize(q, torch.float32)), work)
+    times = race({"ours": ours, "peer": Rotation(x, torch_bridge.dequantize(q)).in_torch(peer)}, ROUNDS)
+    return Row(group, work, times["ours"], "torch bf16", times["peer"])
+
+
+def _in_blocks(x: QTensor, w: QTensor) -> Row:
+    def scaled_mm(x: torch.Tensor, w: torch.Tensor, x_scales: torch.Tensor, w_scales: torch.Tensor) -> torch.Tensor:
+        return torch._scaled_mm(x, w.T, x_scales.T, w_scales.T, out_dtype=torch.bfloat16)
+
+    work, ours = f"{x.shape[0]}x{w.shape[0]}x{w.shape[1]}", Rotation(x, w).in_jax(jax.jit(jaxq.linear))
+    _check(ours, torch_bridge.dequantize(x, torch.float32) @ torch_bridge.dequantize(w, torch.float32).T, work)
+    peer = Rotation(x.codes, w.codes, x.scales.T.contiguous(), w.scales).in_torch(scaled_mm)
+    times = race({"ours": ours, "peer": peer}, ROUNDS)
+    return Row(BLOCKS, work, times["ours"], "_scaled_mm", times["peer"])
+
+
+def _check(ours: Callable[[], jax.Array], want: torch.Tensor, work: str) -> None:
+    beyond_rounding = (torch_bridge.to_torch(ours()) - want).abs() - want.abs() * 2**-8
+    require(beyond_rounding.max() <= 1e-3 * want.abs().max(), work)
