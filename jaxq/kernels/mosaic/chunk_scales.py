@@ -20,6 +20,8 @@ from jaxq.reference.linear import Operand
 
 X_BLOCK, W_BLOCK = (1, CHUNK), (CHUNK, CHUNK)
 
+Factor = tuple[jax.Array, jax.Array]
+
 
 def fit(x: Operand, w: Operand) -> bool:
     return all(
@@ -34,16 +36,16 @@ def prepare(x: QArray, w: QArray, rows: int) -> list[jax.Array]:
     return [pad_to(x_scales.T, (x_scales.shape[1], rows)), w_scales]
 
 
-def for_slab(refs: Sequence[Any], row: jax.Array, column: jax.Array, chunk: jax.Array, interpret: bool) -> jax.Array:
-    """The factor of each row. A tile lies within one of w's blocks, and past an edge any scale will do."""
+def for_slab(refs: Sequence[Any], row: jax.Array, column: jax.Array, chunk: jax.Array, interpret: bool) -> Factor:
+    """The scales of x's rows, and w's. A tile lies within one of w's blocks, and past an edge any scale will do."""
     x_ref, w_ref = refs
     chunk = jnp.minimum(chunk, x_ref.shape[0] - 1)
     block = jnp.minimum(lax.div(column, np.int32(CHUNK)), w_ref.shape[0] - 1)
     rows = x_ref.at[chunk, pl.ds(row, SLAB)]
     if interpret:
-        return rows[...] * w_ref[block, chunk]
+        return rows[...], w_ref[block, chunk]
     index = () if jax.__version_info__ >= (0, 11) else ((),)
-    return plgpu.load(rows, *index, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False) * w_ref[block, chunk]
+    return plgpu.load(rows, *index, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False), w_ref[block, chunk]
 
 
 def _in_f32(q: QArray) -> jax.Array:

@@ -123,7 +123,7 @@ def _matmul(
             def _(first: jax.Array, row: jax.Array, column: jax.Array) -> None:
                 output.prefetch(row, column)
 
-                def factor(slab: int, chunk: jax.Array) -> jax.Array:
+                def factor(slab: int, chunk: jax.Array) -> chunk_scales.Factor:
                     return chunk_scales.for_slab(
                         chunk_refs, row + (group * tile.slabs + slab) * SLAB, column, chunk, interpret
                     )
@@ -184,17 +184,17 @@ def _sum_accurately(
     tile: Tiling,
     first: jax.Array,
     steps: int,
-    factor: Callable[[int, jax.Array], jax.Array] | None,
+    factor: Callable[[int, jax.Array], chunk_scales.Factor] | None,
 ) -> list[jax.Array]:
     """Adds the tensor cores' sum of each chunk into f32. While one warpgroup adds, the other has the cores."""
     accumulators = [plgpu.ACC((SLAB, tile.n), F32)] * (tile.k // CHUNK)
 
-    def factors_of(step: jax.Array) -> list[list[jax.Array]]:
+    def factors_of(step: jax.Array) -> list[list[chunk_scales.Factor]]:
         numbers = [(step - first) * len(accumulators) + index for index in range(len(accumulators))]
         return [[factor(slab, number) for number in numbers] for slab in range(tile.slabs)] if factor else []
 
     def add_step(step: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        # Factors are loaded a step ahead, which hides their latency.
+        # Factors are loaded a step ahead and not touched until then, which hides their latency.
         (sums, factors), next_factors = carry, factors_of(step + 1)
         stage = ring.acquire(step)
 
@@ -206,8 +206,8 @@ def _sum_accurately(
                 ring.release(step)
             if factors:
                 parts = [
-                    part * lax.broadcast_in_dim(each, part.shape, (0,))
-                    for part, each in zip(parts, factors[slab], strict=True)
+                    part * lax.broadcast_in_dim(x_scale * w_scale, part.shape, (0,))
+                    for part, (x_scale, w_scale) in zip(parts, factors[slab], strict=True)
                 ]
             return functools.reduce(jnp.add, parts, sums[slab])
 
