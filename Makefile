@@ -12,7 +12,7 @@ demo: .venv/ready
 	.venv/bin/jaxq eval $(MODEL)
 
 test: .venv/ready
-	.venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check

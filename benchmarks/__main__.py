@@ -22,6 +22,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "matmul": matmul.measure,
     "memory": memory_bound.measure,
     "packed": packed.measure,
+    "upload": checkpoint.measure_uploads,
     "checkpoint": checkpoint.measure,
 }
 DOCS = Path(__file__).parents[1] / "docs"

@@ -1,4 +1,4 @@
-"""How fast checkpoints load, and how much memory converting them takes. It runs on the CPU."""
+"""How fast checkpoints load, and how much memory converting them takes."""
 
 import itertools
 import os
@@ -20,7 +20,8 @@ import torch
 import jaxq
 from benchmarks.measurement import ROUNDS, Count, Row, require
 
-LOADING, CONVERTING, GROWTH = "checkpoints, loading", "checkpoints, converting", "checkpoints, growth"
+LOADING, CONVERTING, GROWTH = "checkpoints, loading to the CPU", "checkpoints, converting", "checkpoints, growth"
+UPLOADING = "checkpoints, loading to the GPU"
 _SHAPE = (2048, 4096)
 _WEIGHTS = 32
 _PEAK_MEMORY = """
@@ -30,16 +31,16 @@ jaxq.cli.main()
 """
 
 
+def measure_uploads() -> Iterator[Row]:
+    yield from _loading_speeds(UPLOADING, "cuda")
+
+
 def measure() -> Iterator[Row | Count]:
-    weight = np.random.default_rng(0).standard_normal(_SHAPE, np.float32).astype(jnp.bfloat16)
-    with jax.default_device("cpu"), tempfile.TemporaryDirectory() as name:
+    with jax.default_device("cpu"):
+        yield from _loading_speeds(LOADING, "cpu")
+    weight = _weight()
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for format, size in itertools.product(("bf16", "fp8_128x128", "nvfp4"), (1, 8)):
-            matrix = np.tile(weight, (size, 1))
-            value = matrix if format == "bf16" else jaxq.quantize(matrix, format)
-            jaxq.save({f"{index}.weight": value for index in range(_WEIGHTS // size)}, folder / "load")
-            work = f"{format}, {_WEIGHTS // size} of {len(matrix)}x{matrix.shape[1]}"
-            yield _loading(work, folder / "load" / "model.safetensors")
         peaks = {}
         for shards, each in ((2, 4), (20, 4), (2, 16)):
             jaxq.save(
@@ -56,16 +57,30 @@ def measure() -> Iterator[Row | Count]:
         yield Count(GROWTH, "peak memory of a model ten times the size, over the first", peaks[20, 4] / peaks[2, 4])
 
 
-def _loading(work: str, file: Path) -> Row:
+def _weight() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(_SHAPE, np.float32).astype(jnp.bfloat16)
+
+
+def _loading_speeds(group: str, device: str) -> Iterator[Row]:
+    for format, size in itertools.product(("bf16", "fp8_128x128", "nvfp4"), (1, 8)):
+        matrix = np.tile(_weight(), (size, 1))
+        value = matrix if format == "bf16" else jaxq.quantize(matrix, format)
+        with tempfile.TemporaryDirectory() as folder:
+            jaxq.save({f"{index}.weight": value for index in range(_WEIGHTS // size)}, folder)
+            work = f"{format}, {_WEIGHTS // size} of {len(matrix)}x{matrix.shape[1]}"
+            yield _loading(group, work, Path(folder) / "model.safetensors", device)
+
+
+def _loading(group: str, work: str, file: Path, device: str) -> Row:
     contestants: dict[str, Callable[[], Any]] = {
         "ours": lambda: jax.block_until_ready(dict(jaxq.load(file))),
-        "peer": lambda: {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()},
+        "peer": lambda: {name: t.to(device, copy=True) for name, t in safetensors.torch.load_file(file).items()},
     }
     ours, theirs = (contestant() for contestant in contestants.values())
     stored = theirs.get("0.weight_packed", theirs.get("0.weight"))
     require(
         np.array_equal(
-            np.asarray(jax.tree.leaves(ours["0.weight"])[0]).view(np.uint8), stored.view(torch.uint8).numpy()
+            np.asarray(jax.tree.leaves(ours["0.weight"])[0]).view(np.uint8), stored.view(torch.uint8).cpu().numpy()
         ),
         work,
     )
@@ -77,9 +92,7 @@ def _loading(work: str, file: Path) -> Row:
             loaded = contestant()
             times[name].append(1e6 * (time.perf_counter() - start))
             del loaded
-    return Row(
-        LOADING, work, statistics.median(times["ours"]), "load_file and a copy", statistics.median(times["peer"])
-    )
+    return Row(group, work, statistics.median(times["ours"]), "load_file and a copy", statistics.median(times["peer"]))
 
 
 def _peak_megabytes(*arguments: Any) -> float:

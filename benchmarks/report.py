@@ -20,10 +20,12 @@ within a row.
 
 "Of ceiling" compares with a 1 GiB copy, counting each input once (twice where a tensor-wide amax comes first) and each
 output once. For a product that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast
-accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16.
+accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16. torch's block-scaled product is
+given its scales in its own layout, and ours includes transposing them.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
-wall time too, from the page cache into CPU memory.
+wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
+pages to reuse.
 """
 
 
@@ -78,6 +80,7 @@ TARGETS = {
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),
     bridge.COMPILES: Target("compiles", _largest, 24, is_upper_bound=True),
+    checkpoint.UPLOADING: Target("least speed over the peer's", _least_speedup, 0.8),
     checkpoint.LOADING: Target("least speed over the peer's", _least_speedup, 0.8),
     checkpoint.GROWTH: Target("peak memory at ten times the size", _largest, 1.1, is_upper_bound=True),
 }
@@ -118,7 +121,7 @@ def _verdict(group: str, rows: Sequence[Row]) -> list[str]:
     return [
         group,
         target.meaning,
-        f"{figure:.3g}",
+        f"{figure:.4g}",
         f"{'at most' if target.is_upper_bound else 'at least'} {target.bound}",
         "met" if met else "missed",
     ]
