@@ -5,14 +5,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
 
-.PHONY: demo test lint test-latest test-h100 bench
+.PHONY: demo test test-model lint test-latest test-h100 bench
 
 demo: .venv/ready
 	.venv/bin/jaxq check
 	.venv/bin/jaxq eval $(MODEL)
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal -m 'not network'
+
+# The tests that download a small language model.
+test-model: .venv/ready
+	.venv/bin/pytest -q -m network
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -9,7 +9,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=12)
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=8)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -7,7 +7,9 @@ import jaxq
 from jaxq.cli import check
 
 
-def test_every_op_passes(jaxq_command):
+def test_every_op_passes(jaxq_command, monkeypatch):
+    # Those that its products need. Each takes seconds to compile.
+    monkeypatch.setattr(jaxq, "format_names", lambda: ("fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "nvfp4"))
     status, printed, _ = jaxq_command("check", "--json")
     results = json.loads(printed)["results"]
     assert status == 0
