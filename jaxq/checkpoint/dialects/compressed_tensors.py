@@ -99,7 +99,7 @@ def _configured_formats(settings: Mapping[str, Any]) -> Iterator[Format]:
             or weights.get("actorder") == "group"
         ):
             raise NotImplementedError(
-                f"{name}'s {kind[1]}-bit {kind[0]} weights; it reads symmetric FP8 and FP4, in their own order"
+                f"{name}'s {kind[1]!r}-bit {kind[0]} weights; it reads symmetric FP8 and FP4, in their own order"
             )
         blocks = {"tensor": (None, None), "channel": (1, None), "block": weights.get("block_structure")}
         block = blocks.get(weights["strategy"], (1, weights.get("group_size")))
