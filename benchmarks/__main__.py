@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import bridge, checkpoint, matmul, memory_bound, packed, report
+from benchmarks import bridge, checkpoint, decode, matmul, memory_bound, packed, report
 from benchmarks.measurement import Count, Row, ceilings
 
 # The bridge comes first, since the profiler slows launches ever after.
@@ -22,6 +22,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "matmul": matmul.measure,
     "memory": memory_bound.measure,
     "packed": packed.measure,
+    "decode": decode.measure,
     "upload": checkpoint.measure_uploads,
     "checkpoint": checkpoint.measure,
 }

@@ -42,8 +42,8 @@ def _host_times() -> Iterator[Row]:
         (HOST, "act_qdq", lambda: torch_bridge.act_qdq(x)),
         (HOST, "quantize mxfp8", lambda: torch_bridge.quantize(x, "mxfp8")),
         (HOST, "rmsquant", lambda: torch_bridge.rmsquant(*rmsquant)),
-        (HOST, "linear, Mosaic", lambda: torch_bridge.linear(a, w)),
-        (HOST, "linear, Triton", lambda: torch_bridge.linear(x, w)),
+        (HOST, "linear, FP8 by FP8", lambda: torch_bridge.linear(a, w)),
+        (HOST, "linear, bf16 by FP8", lambda: torch_bridge.linear(x, w)),
         (OTHER_HOST, "QuantizedLinear, two kernels", torch.no_grad()(lambda: layer(x))),
         (OTHER_HOST, "act_qdq, tracked by autograd", lambda: torch_bridge.act_qdq(trained)),
     ]

@@ -1,7 +1,7 @@
 """One clock for both frameworks: kernel durations from CUPTI, through `torch.profiler`."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -39,6 +39,33 @@ def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, float]
     return {
         name: statistics.median(total for each, total in zip(order, totals, strict=False) if each == name)
         for name in names
+    }
+
+
+def capture(function: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """A CUDA graph of a warm call, replayed once, and the tensors that it writes."""
+    _finish(function())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = function()
+    graph.replay()
+    return graph, result
+
+
+def race_graphs(graphs: Mapping[str, Sequence[torch.cuda.CUDAGraph]], rounds: int) -> dict[str, float]:
+    """The median time in microseconds from a graph's start to its end. A contestant's graphs take turns."""
+    events: dict[str, list[Any]] = {name: [] for name in graphs}
+    past_the_l2 = torch.zeros(2**28, dtype=torch.float32, device="cuda")
+    for turn in range(rounds):
+        for name, own in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            past_the_l2.sum()  # It also keeps the GPU busy while the host launches the graph.
+            start.record()
+            own[turn % len(own)].replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {
+        name: statistics.median(1e3 * start.elapsed_time(end) for start, end in own) for name, own in events.items()
     }
 
 

@@ -21,7 +21,7 @@ FP8_FEW, FP4_FEW, BETWEEN, PREFILL = (
     "packed weights, 64 and 256 rows",
     "packed weights, 4096 rows",
 )
-_FORMATS = ("fp8_32x32", "nvfp4")
+_FORMATS = ("fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4")
 
 
 def measure() -> Iterator[Row]:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import bridge, checkpoint, matmul, memory_bound, packed
+from benchmarks import bridge, checkpoint, decode, matmul, memory_bound, packed
 from benchmarks.measurement import ROUNDS, Count, Row
 
 _METHOD = f"""\
@@ -21,7 +21,9 @@ within a row.
 "Of ceiling" compares with a 1 GiB copy, counting each input once (twice where a tensor-wide amax comes first) and each
 output once. For a product that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast
 accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16. torch's block-scaled product is
-given its scales in its own layout, and ours includes transposing them.
+given its scales in its own layout.
+
+A whole model's step is a CUDA graph on both sides, timed with events so that the gaps between kernels count.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
@@ -39,6 +41,12 @@ class Target:
 
 def _mean_speedup(rows: Sequence[Row]) -> float:
     return statistics.geometric_mean(row.speedup for row in rows)
+
+
+def _least_mean_speedup(rows: Sequence[Row]) -> float:
+    """Each row's work starts with its format."""
+    formats = {row.work.split()[0] for row in rows}
+    return min(_mean_speedup([row for row in rows if row.work.split()[0] == format]) for format in formats)
 
 
 def _least_share(rows: Sequence[Row]) -> float:
@@ -62,6 +70,7 @@ def _largest(counts: Sequence[Count]) -> float:
 
 
 _SPEEDUP = "speed over the peer's, geometric mean"
+_BY_FORMAT = "the same, for the slowest format"
 TARGETS = {
     matmul.FAST: Target(_SPEEDUP, _mean_speedup, 0.97),
     matmul.ACCURATE: Target(_SPEEDUP, _mean_speedup, 0.95),
@@ -71,11 +80,13 @@ TARGETS = {
     memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4.5, is_upper_bound=True),
     memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.16),
     packed.BLOCKS: Target(_SPEEDUP, _mean_speedup, 0.9),
-    packed.FP8_FEW: Target(_SPEEDUP, _mean_speedup, 1.5),
-    packed.FP4_FEW: Target(_SPEEDUP, _mean_speedup, 2.0),
-    packed.PREFILL: Target(_SPEEDUP, _mean_speedup, 0.75),
+    packed.FP8_FEW: Target(_BY_FORMAT, _least_mean_speedup, 1.5),
+    packed.FP4_FEW: Target(_BY_FORMAT, _least_mean_speedup, 2.0),
+    packed.PREFILL: Target(_BY_FORMAT, _least_mean_speedup, 0.75),
     packed.TWIN_2: Target(_SPEEDUP, _mean_speedup, 1.25),
     packed.TWIN_4: Target(_SPEEDUP, _mean_speedup, 1.4),
+    decode.FP8: Target("least speed over the peer's", _least_speedup, 1.25),
+    decode.FP4: Target("least speed over the peer's", _least_speedup, 1.45),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),

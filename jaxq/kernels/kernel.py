@@ -15,7 +15,7 @@ class Kernel:
 
     Attributes:
         run: The kernel. It also takes `device`.
-        cannot_run: Why it does not support these arguments, or None.
+        cannot_run: Why it does not support these arguments, or None. It takes `device` too.
         is_slower: Why the next back end would be faster for them, or None.
     """
 

@@ -47,6 +47,10 @@ def qarray(name: str, value: Any) -> QArray:
     return jax.tree.map(jnp.asarray, value)
 
 
+def operand(name: str, value: Any) -> jax.Array | QArray:
+    return qarray(name, value) if isinstance(value, QArray) else array(name, value)
+
+
 def quantizable(x: Any, format: Format) -> jax.Array:
     x = array("x", x)
     if x.shape[-1] % format.codes_per_byte:

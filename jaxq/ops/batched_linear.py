@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
@@ -32,10 +31,10 @@ def batched_linear(
         w: [G, R, D], floating point or quantized.
         out_dtype: f32, f16 or bf16; by default x's.
         out_format: Quantizes the rounded result, as [..., G * R], and returns that QArray.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     x = arguments.array("x", x, min_ndim=2)
-    w = arguments.qarray("w", w) if isinstance(w, QArray) else arguments.array("w", w)
+    w = arguments.operand("w", w)
     if w.ndim != 3 or (w.shape[0], w.shape[2]) != x.shape[-2:]:
         raise ValueError(f"x has shape {x.shape} and w {w.shape}, but they must be [..., G, D] and [G, R, D]")
     out_dtype = arguments.dtype("out_dtype", x.dtype if out_dtype is None else out_dtype)
@@ -49,13 +48,8 @@ def batched_linear(
 def _batched_linear(
     target: Target, out_dtype: np.dtype[Any], out_format: Format | None, x: jax.Array, w: Operand
 ) -> Operand:
-    groups, rows, _ = w.shape
-    # A scale for the whole stack becomes one for each member.
-    w = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (groups, *leaf.shape[1:])), w)
-    product = functools.partial(linear_on, target, None, out_dtype, False)
-    y = jax.vmap(product, (x.ndim - 2, 0, None, None), x.ndim - 2)(x, w, None, None)
-    return (
-        y
-        if out_format is None
-        else quantize_on(target, out_format, None, y.reshape(*y.shape[:-2], groups * rows), None, None)
-    )
+    y = linear_on(target, None, out_dtype, False, x, w, None, None)
+    if out_format is None:
+        return y
+    rows = y.reshape(*y.shape[:-2], w.shape[0] * w.shape[1])
+    return quantize_on(target.beside_a_product("quantize"), out_format, None, rows, None, None)

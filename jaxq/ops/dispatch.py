@@ -53,6 +53,10 @@ class Target:
         on_cpu = definition if self.backend is None else functools.partial(kernel, device=CPU)
         return call_kernel(functools.partial(kernel, device=self.device), on_cpu, *args)
 
+    def beside_a_product(self, op: str) -> "Target":
+        """For another step of the same call. Mosaic has only products, and leaves the rest to whichever is fastest."""
+        return Target(op, None if self.backend == "mosaic" else self.backend, self.device)
+
     def _choose(self, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[str, dict[str, str]]:
         if any(leaf.size == 0 for leaf in jax.tree.leaves(args)):
             return "xla", dict.fromkeys(PALLAS_BACKENDS, "has nothing to launch for an empty array")
@@ -82,7 +86,7 @@ class Target:
         kernel = package.KERNELS[function]
         return (
             package.cannot_run_on(self.device)
-            or kernel.cannot_run(*args, **options)
+            or kernel.cannot_run(*args, **options, device=self.device)
             or (None if self.backend else kernel.is_slower(*args, **options))
         )
 

@@ -1,6 +1,5 @@
 """`linear`."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.quantize import quantize_on
 from jaxq.reference.gradients import straight_through
+from jaxq.reference.groups import Groups
 from jaxq.reference.linear import Operand, smooth_linear
 
 
@@ -42,7 +42,7 @@ def linear(
             f32 every 128 of K.
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
-    x, w = _operand("x", x), _operand("w", w)
+    x, w = arguments.operand("x", x), arguments.operand("w", w)
     if w.ndim != 2 or w.shape[1] != x.shape[-1]:
         raise ValueError(
             f"x has shape {x.shape} and w {w.shape}, but w must be [N, K] = [out, in] with K = {x.shape[-1]}"
@@ -64,10 +64,6 @@ def linear(
     )
 
 
-def _operand(name: str, value: Any) -> Operand:
-    return arguments.qarray(name, value) if isinstance(value, QArray) else arguments.array(name, value)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def linear_on(
     target: Target,
@@ -78,13 +74,13 @@ def linear_on(
     w: Operand,
     bias: jax.Array | None,
     act_scale: jax.Array | None,
+    groups: Groups | None = None,
 ) -> jax.Array:
+    """Any product that `reference.linear` knows."""
     rounded_x = x
     if act_format is not None:
-        # Mosaic has only the product, and leaves the quantizer to whichever is fastest.
-        quantizer = dataclasses.replace(
-            target, op="quantize", backend=None if target.backend == "mosaic" else target.backend
-        )
-        rounded_x = quantize_on(quantizer, act_format, None, x, act_scale, None)
-    y = target.run("linear", *lax.stop_gradient((rounded_x, w, bias)), out_dtype=out_dtype, fast_accum=fast_accum)
-    return straight_through(y, smooth_linear(x, rounded_x, w, bias))
+        rounded_x = quantize_on(target.beside_a_product("quantize"), act_format, None, x, act_scale, None)
+    y = target.run(
+        "linear", *lax.stop_gradient((rounded_x, w, bias)), groups, out_dtype=out_dtype, fast_accum=fast_accum
+    )
+    return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups))

@@ -1,5 +1,7 @@
 """The product `x @ w.T + bias`, summed in f32."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +13,53 @@ from jaxq.formats.format import BF16, F32, FP8_DTYPES, largest
 from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import QArray
 from jaxq.reference.gradients import straight_through
+from jaxq.reference.groups import Groups, by_tile
 from jaxq.reference.quantize import dequantize, parts
 
 Operand = jax.Array | QArray
 
 
-def linear(x: Operand, w: Operand, bias: jax.Array | None, *, out_dtype: np.dtype[Any], fast_accum: bool) -> jax.Array:
-    """[..., K] with [N, K] and [N] to [..., N]."""
+def linear(
+    x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None, *, out_dtype: np.dtype[Any], fast_accum: bool
+) -> jax.Array:
+    """One of three products. A bias has w's shape, less K.
+
+    Single: [..., K] with [N, K] to [..., N].
+    Batched: [..., B, K] with [B, N, K] to [..., B, N].
+    Grouped: [M, K] with [E, N, K] or [E, B, N, K] to [M, N] or [M, B, N]. Kernels leave other rows unwritten.
+    """
     del fast_accum  # It allows a less accurate sum, and does not ask for one.
+    return _extend(functools.partial(_single, out_dtype=out_dtype), x, w, bias, groups)
+
+
+def smooth_linear(
+    x: Operand, rounded_x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
+) -> jax.Array:
+    """The f32 product of the values that `linear` saw, for its derivative."""
+    x_values = _differentiable(rounded_x)
+    if not isinstance(x, QArray):
+        x_values = straight_through(x_values, x)
+    return _extend(_smooth_single, x_values, w, bias, groups)
+
+
+def result_shape(x: Operand, w: Operand, groups: Groups | None) -> tuple[int, ...]:
+    return *x.shape[:-1], *(w.shape[1:-1] if groups else w.shape[-2:-1])
+
+
+def _extend(
+    single: Callable[..., jax.Array], x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
+) -> jax.Array:
+    def batched(x: Operand, w: Operand, bias: jax.Array | None) -> jax.Array:
+        if w.ndim == 2:
+            return single(x, w, bias)
+        # A scale for the whole stack becomes one for each member.
+        members = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (w.shape[0], *leaf.shape[1:])), w)
+        return jax.vmap(single, (None if groups else -2, 0, 0), -2)(x, members, bias)
+
+    return by_tile(batched, x, (w, bias), groups) if groups else batched(x, w, bias)
+
+
+def _single(x: Operand, w: Operand, bias: jax.Array | None, *, out_dtype: np.dtype[Any]) -> jax.Array:
     (x_values, x_scale), (w_values, w_scale) = _factor(x), _factor(w)
     if x_values.dtype != w_values.dtype:
         x_values, w_values = widen(x_values), widen(w_values)
@@ -31,12 +72,8 @@ def linear(x: Operand, w: Operand, bias: jax.Array | None, *, out_dtype: np.dtyp
     return lax.optimization_barrier(epilogue(sums, scale, bias, out_dtype))
 
 
-def smooth_linear(x: Operand, rounded_x: Operand, w: Operand, bias: jax.Array | None) -> jax.Array:
-    """The f32 product of the values that `linear` saw, for its derivative."""
-    x_values = _differentiable(rounded_x)
-    if not isinstance(x, QArray):
-        x_values = straight_through(x_values, x)
-    y = _dot(x_values, _differentiable(w))
+def _smooth_single(x: jax.Array, w: Operand, bias: jax.Array | None) -> jax.Array:
+    y = _dot(x, _differentiable(w))
     return y if bias is None else y + jnp.expand_dims(bias.astype(F32), tuple(range(y.ndim - 1)))
 
 

@@ -1,6 +1,7 @@
 """`linear` against a float64 product of the dequantized operands."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,9 @@ import numpy as np
 import pytest
 
 import jaxq
+from jaxq.kernels.device import HOPPER, device_for
+from jaxq.kernels.mosaic.packed import linear as packed
+from jaxq.kernels.mosaic.packed import tiles
 from tests import oracle
 from tests.oracle import BF16, E4M3, E5M2, F16, F32
 from tests.support import assert_product, assert_same_bits, assert_same_parts, exact_product, normal
@@ -92,12 +96,83 @@ def test_unquantized_activations(dtype, backend):
     assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
 
 
-@pytest.mark.parametrize("backend", ["xla", "triton"])
 @pytest.mark.parametrize("name", oracle.FORMATS)
 def test_every_weight_format(name, backend):
-    for m, n, k in ((3, 33, 5120), (70, 130, 202)):
-        x, (_, w) = normal((m, k)), operands(1, n, k, w_format=name)
-        assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
+    for m, n, k in ((3, 33, 576),) if backend == "mosaic" else ((3, 33, 5120), (70, 130, 202)):
+        x, (_, w), bias = normal((m, k)), operands(1, n, k, w_format=name), normal(n)
+        assert_product(jaxq.linear(x, w, bias, out_dtype=F32, backend=backend), exact_product(x, w, bias), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["fp8_row", "fp8_128x128", "mxfp8_e5m2", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("rows", [8, pytest.param(128, marks=pytest.mark.gpu)])
+def test_every_code_and_scale_is_decoded_exactly(name, rows, backend):
+    """Each row of w holds one code under one scale, and each row of x picks one of its columns."""
+    if jax.default_backend() == "cpu" and backend != "triton":
+        pytest.skip("takes too long in this interpreter, or is the dequantizer's own test")
+    format = jaxq.get_format(name)
+    stored = np.exp2(np.arange(-4, 4, dtype=F32)) if format.scale_dtype == F32 else np.arange(256, dtype=np.uint8)
+    if jax.default_backend() == "cpu":  # It flushes subnormals.
+        stored = stored[[0, 3]] if format.scale_dtype == F32 else stored[[40, 100, 127, 255]]
+    codes = np.tile(np.arange(256, dtype=np.uint8), len(stored))[:, None].repeat(128 // format.codes_per_byte, 1)
+    scales = stored.repeat(256 // format.block[0])[:, None].repeat(128 // (format.block[1] or 128), 1)
+    w = jaxq.QArray.from_parts(codes.view(format.codes_dtype), scales.view(format.scale_dtype), format)
+    got = np.asarray(jaxq.linear(np.eye(rows, 128, dtype=BF16), w, out_dtype=F32, backend=backend)).T
+    with np.errstate(invalid="ignore", over="ignore"):
+        want = oracle.decode(w)
+        is_finite = np.isfinite(want.astype(BF16)).all(1)
+    assert not np.isfinite(got[~np.isfinite(want).all(1)]).any()
+    is_normal = is_finite & ((want == 0) | (np.abs(want) >= 2.0**-126)).all(1)
+    np.testing.assert_array_equal(got[is_normal], want[is_normal, :rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("row", tiles.read_table(), ids=lambda row: "x".join(list(row.values())[:4]))
+def test_every_tile(row):
+    tile, device = tiles.tile_of(row), dataclasses.replace(device_for(), cores=4)  # So that each core has several.
+    if device.capability != HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    m, n, k = 2 * tile.m - 3, 5 * tile.n - 6, 5 * tile.k - 64
+    for name in (name for name, time in list(row.items())[4:] if time):
+        x, w = operands(m, n, k, "fp8_1x128", "fp8_128x128" if name == "blocks" else name)
+        x, bias = x if name == "blocks" else normal((m, k)), normal(n)
+        product = functools.partial(packed.linear, out_dtype=BF16, fast_accum=False, device=device, tile=tile)
+        assert_product(
+            jax.jit(product)(x, w, bias, None), exact_product(x, w, bias), 1e-3 if name == "blocks" else 1e-5
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gibibytes", [3, 5])
+@pytest.mark.parametrize("backend", ["triton", "mosaic"])
+def test_a_weight_of_several_gibibytes(gibibytes, backend):
+    (_, first), (_, last), x = (
+        operands(1, 64, 8192, w_format="nvfp4"),
+        operands(64, 64, 8192, w_format="nvfp4"),
+        normal((2, 8192)),
+    )
+    last = dataclasses.replace(last, codes=~last.codes)
+    codes, scales = (
+        jnp.concatenate([jnp.tile(a, (gibibytes * 2**12 - 1, 1)), b])
+        for a, b in ((first.codes, last.codes), (first.scales, last.scales))
+    )
+    got = jaxq.linear(x, dataclasses.replace(last, codes=codes, scales=scales), out_dtype=F32, backend=backend)
+    assert_product(got[:, -64:], exact_product(x, last), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, pytest.param(300, marks=pytest.mark.gpu)])
+def test_f32_block_scales_of_any_size(rows, backend):
+    x, (_, w) = normal((rows, 640)), operands(1, 8, 640, w_format="fp8_1x128")
+    w = dataclasses.replace(w, scales=w.scales * np.array([[1e-20, 0, 1e20, 3e19, 1e-3]], F32))
+    assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
+
+
+def test_blocks_that_triton_cannot_pair_are_refused():
+    narrow, wide = (
+        dataclasses.replace(jaxq.get_format(name), block=(1, width))
+        for name, width in (("fp8_1x128", 32), ("mxfp8", 64))
+    )
+    with pytest.raises(ValueError, match="at least as wide"):
+        jaxq.linear(*operands(4, 8, 128, narrow, wide), backend="triton")
 
 
 @pytest.mark.parametrize("backend", ["xla", "triton"])
@@ -149,19 +224,20 @@ def test_fp8_in_blocks(shape, backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("rows", [1, 16, 64, 300])
-def test_a_slice_of_a_large_weight_gives_the_same_bits(name, rows):
-    x, (_, w) = normal((rows, 2880)), operands(1, 17408, 2880, w_format=name)
+@pytest.mark.parametrize("backend", ["triton", "mosaic"])
+def test_a_slice_of_a_large_weight_gives_the_same_bits(name, rows, backend):
+    x, (_, w) = normal((rows, 2880)), operands(1, 9216, 2880, w_format=name)
     height = w.format.block[0]
     part = dataclasses.replace(w, codes=w.codes[256:512], scales=w.scales[256 // height : 512 // height])
-    whole = jaxq.linear(x, w, out_dtype=F32)
+    whole, again = (jaxq.linear(x, w, out_dtype=F32, backend=backend) for _ in range(2))
+    assert_same_bits(again, whole)
     assert_product(whole, exact_product(x, w), 1e-5)
-    assert_same_bits(jaxq.linear(x, part, out_dtype=F32), whole[:, 256:512])
+    assert_same_bits(jaxq.linear(x, part, out_dtype=F32, backend=backend), whole[:, 256:512])
 
 
-@pytest.mark.parametrize("backend", ["xla", "triton"])
 @pytest.mark.parametrize("name", ["fp8", "fp8_32x32", "nvfp4"])
 def test_batched(name, backend):
-    x, w = normal((5, 3, 160)), jaxq.quantize(normal((3, 40, 160), seed=1), name)
+    x, w = normal((5, 3, 192)), jaxq.quantize(normal((3, 40, 192), seed=1), name)
     want = np.einsum("tgd,grd->tgr", x.astype(np.float64), oracle.decode(w))
     got = jaxq.batched_linear(x, w, backend=backend)
     assert_product(got, want, 1e-5)
@@ -179,6 +255,13 @@ def test_lossless_twin(backend):
     np.testing.assert_array_equal(oracle.decode(q), rounded)
     for inexact in (w, np.full_like(w, np.nan), np.full_like(w, 2.0**-127 * 1.03)):
         assert not jaxq.lossless_twin(inexact, backend=backend)[1]
+
+
+def test_packed_weights_under_vmap_and_with_fp8_output(backend):
+    x, w = normal((2, 3, 64)), jaxq.quantize(normal((2, 8, 64), seed=1), "nvfp4")
+    product = functools.partial(jaxq.linear, out_dtype=E4M3, backend=backend)
+    got = jax.vmap(product, (0, jaxq.QArray(0, 0, None, w.format, w.source_dtype)))(x, w)
+    assert_product(got, np.einsum("bmk,bnk->bmn", x.astype(np.float64), oracle.decode(w)), 1e-5)
 
 
 def test_fp8_output_saturates_and_keeps_nan(backend):

@@ -91,12 +91,16 @@ def test_triton_products(rows, act_format):
     assert "mma" in kernels(product, jax.ShapeDtypeStruct((rows, 4096), BF16), quantized((4096, 4096), "fp8"))
 
 
-@pytest.mark.parametrize("rows", [16, 4096])
+@pytest.mark.parametrize(
+    ("rows", "backend"), [(1, None), (32, None), (256, None), (4096, None), (16, "triton"), (4096, "triton")]
+)
 @pytest.mark.parametrize("name", ["fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4"])
-def test_packed_weights_are_never_widened_in_memory(name, rows):
+def test_packed_weights_are_never_widened_in_memory(name, rows, backend):
     shapes = jax.ShapeDtypeStruct((rows, 2880), BF16), quantized((2112, 2880), name)
-    assert "mma" in kernels(jaxq.linear, *shapes)
-    assert not re.search(r"(bf16|f16|f32)\[2112,2880\]", compile_for_h100(jaxq.linear, *shapes).hlo)
+    compiled = compile_for_h100(functools.partial(jaxq.linear, backend=backend), *shapes)
+    assert list(compiled.spilled_bytes.values()) == [0]
+    assert not re.search(r"(bf16|f16|f32)\[(1,)?2112,2880\]", compiled.hlo)
+    assert backend or not re.search(r" (fusion|copy)\(", compiled.hlo), "Mosaic's kernel is no longer the only one"
 
 
 @pytest.mark.parametrize("rows", [16, 4096])

@@ -1,14 +1,28 @@
 """Pallas Mosaic GPU kernels, for what Triton cannot reach on Hopper."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from jaxq.kernels.device import HOPPER, Device
 from jaxq.kernels.kernel import Kernel
-from jaxq.kernels.mosaic import matmul
+from jaxq.kernels.mosaic import fp8_matmul
+from jaxq.kernels.mosaic.packed import linear as packed
 
-KERNELS = {"linear": Kernel(matmul.linear, matmul.cannot_run, matmul.is_slower)}
+_FP8 = Kernel(fp8_matmul.linear, fp8_matmul.cannot_run, fp8_matmul.is_slower)
+_PACKED = Kernel(packed.linear, packed.cannot_run)
+
+
+def _of_either(function: str) -> Callable[..., Any]:
+    def call(x: Any, w: Any, bias: Any, groups: Any, **options: Any) -> Any:
+        return getattr(_FP8 if fp8_matmul.fits(x, w, groups) else _PACKED, function)(x, w, bias, groups, **options)
+
+    return call
+
+
+KERNELS = {"linear": Kernel(*map(_of_either, ("run", "cannot_run", "is_slower")))}
 
 
 def cannot_run_on(device: Device) -> str | None:

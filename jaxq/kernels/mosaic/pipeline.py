@@ -6,7 +6,7 @@ drain between tiles, as `plgpu.emit_pipeline_warp_specialized`'s would, so loads
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,57 +16,22 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.kernels.mosaic.tiling import CHUNK, Tiling
+from jaxq import private_jax
+from jaxq.kernels.mosaic.schedule import BLOCK_AXIS, CLUSTER_AXIS, Place, Schedule
+from jaxq.kernels.mosaic.tiling import Tiling
 
-BLOCK_AXIS, CLUSTER_AXIS, WARPGROUP_AXIS = "block", "cluster", "warpgroup"
-_BAND = 8  # Tiles are visited in bands this many high, so that those in flight share operands in the L2.
+_WARPGROUP_AXIS = "warpgroup"
+_SHARED_MEMORY = 227 * 1024 - 512  # Less the barriers.
+_MOST_STAGES = 16
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}  # Of the loader and of each other warpgroup, by their number.
+
+Copy = tuple[str, Any, Any]  # "x" or "w", global memory, and where in a stage it goes.
 
 
-def swizzled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """Shared memory for FP8, in the layout that `wgmma` reads."""
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(CHUNK)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """Which tiles of an [m, k] by [n, k] product each block computes."""
-
-    m: int
-    n: int
-    k: int
-    tile: Tiling
-    cores: int
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        down, across = self.tile.cluster
-        return pl.cdiv(self.m, down * self.tile.m), pl.cdiv(self.n, across * self.tile.n)
-
-    @property
-    def clusters(self) -> int:
-        return min(math.prod(self.grid), self.cores // math.prod(self.tile.cluster))
-
-    @property
-    def steps(self) -> int:
-        return pl.cdiv(self.k, self.tile.k)
-
-    def turns(self) -> jax.Array:
-        """How many tiles this block computes."""
-        remaining = math.prod(self.grid) - lax.axis_index(BLOCK_AXIS)
-        return lax.div(remaining + self.clusters - 1, np.int32(self.clusters))
-
-    def for_each_tile(self, body: Callable[[jax.Array, jax.Array, jax.Array], None]) -> None:
-        """Calls `body(first step, top row, left column)`. Steps are numbered on from tile to tile."""
-
-        @pl.loop(np.int32(0), self.turns())
-        def _(turn: jax.Array) -> None:
-            index = lax.axis_index(BLOCK_AXIS) + turn * self.clusters
-            i, j = plgpu.planar_snake(index, self.grid, 0, min(_BAND, self.grid[0]))
-            if self.tile.shared == "w":
-                i = 2 * i + lax.axis_index(CLUSTER_AXIS)
-            if self.tile.shared == "x":
-                j = 2 * j + lax.axis_index(CLUSTER_AXIS)
-            body(turn * self.steps, i * self.tile.m, j * self.tile.n)
+def stages_beside(other_bytes: int, stage_bytes: int) -> int:
+    stages = (_SHARED_MEMORY - other_bytes) // stage_bytes
+    assert stages > 1, "the tile is too large for shared memory"
+    return min(stages, _MOST_STAGES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,46 +44,85 @@ class Ring:
     drained: Any
 
     @staticmethod
-    def barriers(tile: Tiling, stages: int) -> tuple[Any, Any]:
-        filled = plgpu.Barrier(num_arrivals=2, num_barriers=stages)
+    def barriers(tile: Tiling, stages: int, copies: int) -> tuple[Any, Any]:
+        filled = plgpu.Barrier(num_arrivals=copies, num_barriers=stages)
         if tile.shared is None:
             return filled, plgpu.Barrier(num_arrivals=tile.warpgroups, num_barriers=stages)
         return filled, plgpu.ClusterBarrier(
             collective_axes=(CLUSTER_AXIS,), num_arrivals=tile.warpgroups, num_barriers=stages
         )
 
+    def slot(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, np.int32(self.x.shape[0]))
+
     def acquire(self, step: jax.Array) -> tuple[Any, Any]:
         """Waits for a step's x and w."""
-        slot = self._slot(step)
+        slot = self.slot(step)
         plgpu.barrier_wait(self.filled.at[slot])
         return self.x.at[slot], self.w.at[slot]
 
     def release(self, step: jax.Array) -> None:
-        plgpu.barrier_arrive(self.drained.at[self._slot(step)])
+        plgpu.barrier_arrive(self.drained.at[self.slot(step)])
 
-    def fill(self, schedule: Schedule, x_source: Callable[..., Any], w_source: Callable[..., Any]) -> None:
-        """The loading warpgroup's whole job. A source gives global memory for (first row, slice of K)."""
+    def fill(self, schedule: Schedule, copies: Callable[[Place, jax.Array, Any, Any], Sequence[Copy]]) -> None:
+        """The loading warpgroup's whole job. `copies` takes a tile, its step, and the two stages."""
         tile, stages = schedule.tile, self.x.shape[0]
 
-        @schedule.for_each_tile
-        def _(first: jax.Array, row: jax.Array, column: jax.Array) -> None:
+        @pl.loop(np.int32(0), schedule.turns())
+        def _(turn: jax.Array) -> None:
+            place = schedule.place(turn)
+
             @pl.loop(np.int32(0), np.int32(schedule.steps))
             def _(step: jax.Array) -> None:
-                slot, depth = self._slot(first + step), pl.ds(step * tile.k, tile.k)
-                pl.when(first + step >= stages)(lambda: plgpu.barrier_wait(self.drained.at[slot]))
-                for name, source, stage in (
-                    ("w", w_source(column, depth), self.w),
-                    ("x", x_source(row, depth), self.x),
-                ):
+                number = turn * schedule.steps + step
+                slot = self.slot(number)
+                pl.when(number >= stages)(lambda: plgpu.barrier_wait(self.drained.at[slot]))
+                for name, source, target in copies(place, step, self.x.at[slot], self.w.at[slot]):
                     axes = CLUSTER_AXIS if tile.shared == name else None
-                    plgpu.copy_gmem_to_smem(
-                        source, stage.at[slot, : source.shape[0]], self.filled.at[slot], collective_axes=axes
-                    )
+                    plgpu.copy_gmem_to_smem(source, target, self.filled.at[slot], collective_axes=axes)
 
         # A block must outlive its neighbour's last arrivals on its barriers.
         @pl.loop(np.int32(0), jnp.minimum(schedule.turns() * schedule.steps, stages))
         def _(slot: jax.Array) -> None:
             plgpu.barrier_wait(self.drained.at[slot])
 
-    def _slot(self, step: jax.Array) -> jax.Array:
-        return lax.rem(step, np.int32(self.x.shape[0]))
+
+def specialize(tile: Tiling, load: Callable[[], None], compute: Callable[[jax.Array], None]) -> None:
+    """Runs `load` in the last warpgroup, which gives up its registers, and `compute(its number)` in each other."""
+    group = lax.axis_index(_WARPGROUP_AXIS)
+    registers = _REGISTERS.get(tile.warpgroups)
+
+    @pl.when(group == tile.warpgroups)
+    def _() -> None:
+        if registers:
+            plgpu.set_max_registers(registers[0], action="decrease")
+        load()
+
+    @pl.when(group < tile.warpgroups)
+    def _() -> None:
+        if registers:
+            plgpu.set_max_registers(registers[1], action="increase")
+        compute(group)
+
+
+def launch(
+    kernel: Callable[..., None], schedule: Schedule, out: Any, scratch: Any, *, name: str, interpret: bool
+) -> Callable[..., jax.Array]:
+    tile = schedule.tile
+    cluster: dict[str, Any] = {"cluster": (math.prod(tile.cluster),), "cluster_names": (CLUSTER_AXIS,)}
+    return plgpu.kernel(
+        kernel,
+        out_type=out,
+        scratch_types=scratch,
+        grid=(schedule.clusters,),
+        grid_names=(BLOCK_AXIS,),
+        num_threads=tile.warpgroups + 1,
+        thread_name=_WARPGROUP_AXIS,
+        kernel_name=f"jaxq_{name}",
+        # Safe, since no thread both reads and writes a piece of shared memory.
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Warpgroup, unsafe_no_auto_barriers=True
+        ),
+        interpret=private_jax.mosaic_interpreter() if interpret else None,
+        **(cluster if tile.shared else {}),
+    )

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.format import F32
-from jaxq.kernels.mosaic.pipeline import Schedule
+from jaxq.kernels.mosaic.schedule import Schedule
 from jaxq.kernels.mosaic.tiling import SLAB, Tiling
 from jaxq.kernels.padding import pad_to, round_up
 from jaxq.reference.linear import epilogue

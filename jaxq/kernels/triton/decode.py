@@ -5,55 +5,46 @@ Triton puts interleaved values in the wrong order when they feed a dot. So with 
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxq.formats import blocks, nibbles, scales
 from jaxq.formats.format import BF16, E2M1, F32, Format
-from jaxq.formats.qarray import QArray
 from jaxq.kernels.device import Device
-from jaxq.kernels.operands import as_matrix, block_scales
+from jaxq.kernels.product import Side
 from jaxq.kernels.triton import ptx
 from jaxq.kernels.triton.launch import inside, load
-from jaxq.reference.linear import Operand
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """An operand as rows. A scale is applied as late as it can be, and never where it would round.
+    """An operand. A scale is applied as late as it can be, and never where it would round.
 
     Attributes:
-        arrays: Floating point or codes, [rows, K / phases]: one for each phase, or one of 4-bit codes for both.
+        arrays: Floating point or codes, [matrices, rows, K / phases]: one for each phase, or 4-bit codes for both.
+        block_scales: E8M0 and E4M3 ones go into the values, since bf16 holds the product. f32 ones multiply each step's
+            sum.
+        row_scales: These multiply the whole sum.
         phases: 1 or 2.
-        block_scales: Those that change along K. E8M0 and E4M3 ones go into the values, since bf16 holds the product.
-            f32 ones multiply each step's sum.
-        row_scales: Those that do not, which multiply the whole sum: [1] or [rows].
         format: That of a QArray.
     """
 
-    arrays: tuple[jax.Array, ...]
-    phases: int
-    block_scales: jax.Array | None
-    row_scales: jax.Array | None
-    format: Format | None
+    arrays: tuple[Any, ...]
+    block_scales: Any
+    row_scales: Any
+    phases: int = dataclasses.field(metadata={"static": True})
+    format: Format | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, operand: Operand, phases: int) -> "Source":
-        values, row_scales = as_matrix(operand)
-        format = operand.format if isinstance(operand, QArray) else None
-        is_whole = phases == (format.codes_per_byte if format else 1)
-        arrays = (values,) if is_whole else (values[:, 0::2], values[:, 1::2])
-        return cls(arrays, phases, block_scales(operand), row_scales, format)
-
-    @property
-    def rows(self) -> int:
-        return len(self.arrays[0])
+    def of(cls, side: Side, phases: int) -> "Source":
+        is_whole = phases == (side.format.codes_per_byte if side.format else 1)
+        arrays = (side.values,) if is_whole else (side.values[..., 0::2], side.values[..., 1::2])
+        return cls(arrays, side.block_scales, side.row_scales, phases, side.format)
 
     @property
     def block_width(self) -> int | None:
@@ -70,21 +61,18 @@ class Source:
         return BF16 if is_decoded else self.arrays[0].dtype
 
     def tiles(
-        self, refs: Sequence[Any], index: jax.Array, step: jax.Array, depth: int, device: Device
+        self, matrix: Any, rows: jax.Array, step: jax.Array, depth: int, device: Device
     ) -> tuple[list[jax.Array], jax.Array | None]:
-        """Each phase's values for `depth` of K, and the scale of each row's sum over them.
-
-        `refs` are a block of rows of each array, and then all the block scales.
-        """
-        *array_refs, scales_ref = refs
-        shape = refs[0].shape[0], depth // self.phases
-        mask = inside(shape, (index, step), self.arrays[0].shape)
-        tiles = [load(ref.at[:, pl.ds(step * shape[1], shape[1])], mask) for ref in array_refs]
+        """Each phase's values in these rows for `depth` of K, and the scale of each row's sum over them."""
+        shape, length = (len(rows), depth // self.phases), self.arrays[0].shape[-1]
+        columns = step * shape[1] + jnp.arange(shape[1], dtype=jnp.int32)
+        mask = inside(shape, (0, step), (shape[0], length))
+        tiles = [load(ref.at[matrix, rows[:, None], columns[None, :]], mask) for ref in self.arrays]
         if self.format is None or self.block_width is None:
             return tiles, None
         if self.format.element == E2M1:
             tiles = [_nibble_values(tiles[0], shift, device) for shift in (0, 4)]
-        stored = self._scales(scales_ref, index, step, shape[0], depth)
+        stored = self._scales(matrix, rows, step, depth)
         factors = scales.multiplier(stored, None, self.format, ptx.primitives_for(device))
         if self.scales_each_step:
             return tiles, factors
@@ -96,18 +84,17 @@ class Source:
 
         return [scaled(tile, self.block_width // self.phases) for tile in tiles], None
 
-    def _scales(self, ref: Any, index: jax.Array, step: jax.Array, rows: int, depth: int) -> jax.Array:
+    def _scales(self, matrix: Any, rows: jax.Array, step: jax.Array, depth: int) -> jax.Array:
         """[rows] for a scale of the step's sum, else [rows, blocks]. Past an edge, any will do."""
         assert self.format is not None
         height, width = self.format.block[0] or 1, self.format.block[1] or 1
-        row = index * rows + jnp.arange(rows, dtype=jnp.int32)
-        row = lax.div(jnp.minimum(row, self.rows - 1) if self.rows % rows else row, np.int32(height))
+        ref, row = self.block_scales, lax.div(rows, np.int32(height))
         if self.scales_each_step:
-            return ref[row, lax.div(step * depth, np.int32(width))]
+            return ref[matrix, row, lax.div(step * depth, np.int32(width))]
         across = depth // width
         column = step * across + jnp.arange(across, dtype=jnp.int32)
-        column = jnp.minimum(column, ref.shape[1] - 1) if ref.shape[1] % across else column
-        return ref[row[:, None], column[None, :]]
+        column = jnp.minimum(column, ref.shape[2] - 1) if ref.shape[2] % across else column
+        return ref[matrix, row[:, None], column[None, :]]
 
 
 def _nibble_values(packed: jax.Array, shift: int, device: Device) -> jax.Array:

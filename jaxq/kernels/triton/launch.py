@@ -44,7 +44,7 @@ def launch(
         name=f"jaxq_{name}",
     )
     padded = pallas_call(*jax.tree.map(lambda array: pad_to(array, _addressable_shape(array)), arrays))
-    return [array[: result.shape[0]] for array, result in zip(padded, results, strict=True)]
+    return [array[tuple(map(slice, result.shape))] for array, result in zip(padded, results, strict=True)]
 
 
 def load(ref: Any, mask: jax.Array | None) -> jax.Array:
@@ -73,4 +73,5 @@ def _addressable_shape(array: jax.Array | jax.ShapeDtypeStruct) -> tuple[int, ..
     size = math.prod(array.shape)
     if size <= OFFSET_LIMIT or size * array.dtype.itemsize > _WIDE_OFFSET_BYTES:
         return array.shape
-    return (_WIDE_OFFSET_BYTES // math.prod(array.shape[1:]) + 1, *array.shape[1:])
+    axis = next(axis for axis, length in enumerate(array.shape) if length > 1)
+    return (*array.shape[:axis], _WIDE_OFFSET_BYTES // math.prod(array.shape[axis + 1 :]) + 1, *array.shape[axis + 1 :])

@@ -19,9 +19,11 @@ from jaxq.formats.bits import from_bits, to_bits
 from jaxq.formats.format import BF16, F16, F32, FP8_DTYPES
 from jaxq.formats.qarray import QArray
 from jaxq.kernels.device import HOPPER, Device
+from jaxq.kernels.product import Product
 from jaxq.kernels.triton.decode import Source
-from jaxq.kernels.triton.launch import inside, launch, load, store
-from jaxq.reference.linear import Operand, epilogue
+from jaxq.kernels.triton.launch import launch, store
+from jaxq.reference.groups import Groups
+from jaxq.reference.linear import Operand, epilogue, result_shape
 
 _WIDTHS = (16, 32, 64, 128)
 _BF16_PARTS = {F16: 2, F32: 3}
@@ -36,17 +38,20 @@ class Tiling:
     warps: int = 4
 
 
-def cannot_run(x: Operand, w: Operand, *_args: Any, **_options: Any) -> str | None:
-    if not isinstance(w, QArray):
+def cannot_run(x: Operand, w: Operand, _bias: Any, groups: Groups | None, **_options: Any) -> str | None:
+    if not isinstance(w, QArray) and groups is None:
         return "needs quantized weights"
-    if isinstance(x, QArray) and x.format.codes_per_byte > w.format.codes_per_byte:
+    formats = [each.format for each in (x, w) if isinstance(each, QArray)]
+    if isinstance(x, QArray) and x.format.codes_per_byte > (w.format.codes_per_byte if isinstance(w, QArray) else 1):
         return "needs 4-bit weights for 4-bit activations"
-    for q in (x, w):
-        if isinstance(q, QArray) and q.format.block[1] is not None:
-            if q.format.block[1] not in _WIDTHS[q.format.scale_dtype == F32 :]:
-                return f"needs blocks whose width is a power of two up to 128, not {q.format.block}"
-            if q.format.block[0] != 1 and q.ndim > 2:
-                return f"needs one matrix for blocks of {q.format.block}, not shape {q.shape}"
+    if isinstance(x, QArray) and x.format.block[0] not in (1, None) and x.ndim > 2:
+        return f"needs one matrix for blocks of {x.format.block}, not shape {x.shape}"
+    widths = {(each.scale_dtype == F32, each.block[1]) for each in formats if each.block[1]}
+    for is_f32, width in widths:
+        if width not in _WIDTHS[is_f32:]:
+            return f"needs blocks whose width is a power of two from {_WIDTHS[is_f32]} to 128, not {width}"
+        if is_f32 and any(other > width for other_is_f32, other in widths if not other_is_f32):
+            return "needs blocks with f32 scales to be at least as wide as the other operand's"
     return None
 
 
@@ -72,7 +77,7 @@ def _fit_depth(depth: int, k: int, sources: tuple[Source, Source]) -> int:
 
 def _dot_dtype(x_dtype: np.dtype[Any], w_dtype: np.dtype[Any], device: Device) -> np.dtype[Any]:
     """On Hopper, Triton widens FP8 itself, and sooner than a cast does. Elsewhere it might sum FP8 coarsely."""
-    if x_dtype == w_dtype and device.capability == HOPPER:
+    if x_dtype == w_dtype != F32 and device.capability == HOPPER:
         return x_dtype
     return F16 if {x_dtype, w_dtype} <= {F16, *FP8_DTYPES} else BF16
 
@@ -91,23 +96,39 @@ def _exact_parts(values: jax.Array, dtype: np.dtype[Any]) -> list[jax.Array]:
 
 
 def linear(
-    x: Operand, w: QArray, bias: jax.Array | None, *, out_dtype: np.dtype[Any], fast_accum: bool, device: Device
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    groups: Groups | None,
+    *,
+    out_dtype: np.dtype[Any],
+    fast_accum: bool,
+    device: Device,
 ) -> jax.Array:
     del fast_accum  # 16-bit tensor cores always sum in f32.
-    left, right = (Source.of(each, w.format.codes_per_byte) for each in (x, w))
-    m, (n, k) = left.rows, w.shape
-    wide = _dot_dtype(left.dtype, right.dtype, device)
-    tile = choose_tiling(m, n, k, left, right, device)
-    steps = pl.cdiv(k, tile.k)
+    product = Product.of(x, w, bias, groups)
+    (m, n, k), batch, x_members = product.sizes, product.batch, product.x_members
+    sources = [Source.of(side, k // product.w.values.shape[-1]) for side in (product.x, product.w)]
+    wide = _dot_dtype(sources[0].dtype, sources[1].dtype, device)
+    tile = choose_tiling(groups.height if groups else m, n, k, sources[0], sources[1], device)
+    inputs, structure = jax.tree.flatten((sources, product.bias, groups))
+    parts = pl.cdiv(groups.height if groups else m, tile.m)
 
     def kernel(*refs: Any) -> None:
-        *operand_refs, x_scale, w_scale, bias_ref, out_ref = refs
-        x_refs, w_refs = operand_refs[: len(left.arrays) + 1], operand_refs[len(left.arrays) + 1 :]
-        i, j = pl.program_id(0), pl.program_id(1)
+        (left, right), bias_ref, group_refs = jax.tree.unflatten(structure, refs[:-1])
+        i, j, member = map(pl.program_id, range(3))
+        matrix, top, end = member, i * tile.m, m
+        if group_refs:
+            expert, top, end = (group_refs.tiles[field, lax.div(i, np.int32(parts))] for field in range(3))
+            matrix, top = expert * batch + member, top + lax.rem(i, np.int32(parts)) * tile.m
+        rows, columns = top + jnp.arange(tile.m, dtype=jnp.int32), j * tile.n + jnp.arange(tile.n, dtype=jnp.int32)
+        # Past an edge, any row will do.
+        x_rows = jnp.minimum(rows, m - 1) * x_members + lax.rem(member, np.int32(x_members))
+        w_rows = jnp.minimum(columns, n - 1)
 
         def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:
-            x_tiles, x_factor = left.tiles(x_refs, i, step, tile.k, device)
-            w_tiles, w_factor = right.tiles(w_refs, j, step, tile.k, device)
+            x_tiles, x_factor = left.tiles(0, x_rows, step, tile.k, device)
+            w_tiles, w_factor = right.tiles(matrix, w_rows, step, tile.k, device)
             factors = [jnp.expand_dims(each, axis) for each, axis in ((x_factor, 1), (w_factor, 0)) if each is not None]
             total = jnp.zeros_like(sums) if factors else sums
             for x_tile, w_tile in zip(x_tiles, w_tiles, strict=True):
@@ -115,38 +136,31 @@ def linear(
                     total += lax.dot_general(*pair, (((1,), (1,)), ((), ())), preferred_element_type=F32)
             return sums + total * functools.reduce(jnp.multiply, factors) if factors else total
 
-        def vector(ref: Any, index: jax.Array, length: int) -> jax.Array:
-            return jnp.ones(1, F32) if ref is None else load(ref, inside(ref.shape, (index,), (length,))).astype(F32)
-
-        zeros = jnp.zeros((tile.m, tile.n), F32)
-        sums = lax.fori_loop(np.int32(0), np.int32(steps), add_step, zeros)
-        scale = vector(x_scale, i, m)[:, None] * vector(w_scale, j, n)[None, :]
-        shift = None if bias_ref is None else vector(bias_ref, j, n)[None, :]
-        y = epilogue(sums, scale, shift, out_dtype)
-        store(out_ref, y, inside((tile.m, tile.n), (i, j), (m, n)))
-
-    def rows_of(source: Source, axis: int) -> list[Any]:
-        block = (tile.m, tile.n)[axis], steps * tile.k // source.phases
-        scales = None if source.block_scales is None else (source.block_scales, pl.BlockSpec())
-        spec = pl.BlockSpec(block, lambda *position: (position[axis], 0))
-        return [*((array, spec) for array in source.arrays), scales]
-
-    def along(vector: jax.Array | None, axis: int) -> tuple[jax.Array, pl.BlockSpec] | None:
-        """One value for each row (axis 0) or column (axis 1) of the output, or one for all."""
-        if vector is None:
-            return None
-        if vector.size == 1:
-            return vector, pl.BlockSpec()
-        return vector, pl.BlockSpec(((tile.m, tile.n)[axis],), lambda *position: (position[axis],))
+        @pl.when(top < end)
+        def _() -> None:
+            sums = lax.fori_loop(np.int32(0), np.int32(pl.cdiv(k, tile.k)), add_step, jnp.zeros((tile.m, tile.n), F32))
+            scale = _vector(left.row_scales, 0, x_rows)[:, None] * _vector(right.row_scales, matrix, w_rows)[None, :]
+            y = epilogue(
+                sums, scale, None if bias_ref is None else _vector(bias_ref, matrix, w_rows)[None, :], out_dtype
+            )
+            mask = (rows < end)[:, None] & (columns < n)[None, :]
+            store(refs[-1].at[pl.ds(top, tile.m), member, pl.ds(j * tile.n, tile.n)], y, mask)
 
     (out,) = launch(
         kernel,
-        [*rows_of(left, 0), *rows_of(right, 1), along(left.row_scales, 0), along(right.row_scales, 1), along(bias, 1)],
-        [(jax.ShapeDtypeStruct((m, n), out_dtype), pl.BlockSpec((tile.m, tile.n), lambda i, j: (i, j)))],
+        [(array, pl.BlockSpec()) for array in inputs],
+        [(jax.ShapeDtypeStruct((m, batch, n), out_dtype), pl.BlockSpec())],
         name="matmul",
-        grid=(pl.cdiv(m, tile.m), pl.cdiv(n, tile.n)),
+        grid=(parts * (groups.tiles.shape[1] if groups else 1), pl.cdiv(n, tile.n), batch),
         device=device,
         warps=tile.warps,
         stages=tile.stages,
     )
-    return out.reshape(*x.shape[:-1], n)
+    return out.reshape(result_shape(x, w, groups))
+
+
+def _vector(ref: Any, matrix: Any, rows: jax.Array) -> jax.Array:
+    """In f32. An axis of length one stands for any length, and no ref for ones."""
+    if ref is None:
+        return jnp.ones(1, F32)
+    return ref[matrix if ref.shape[0] > 1 else 0, rows if ref.shape[1] > 1 else slice(None)].astype(F32)

@@ -1,0 +1,48 @@
+"""One decoding step of a transformers model shaped like Llama-3-8B, with random weights."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+import torch_bridge
+from benchmarks.clock import capture, race_graphs
+from benchmarks.measurement import ROUNDS, Row, require
+
+FP8, FP4 = "decoding step, FP8 weights", "decoding step, FP4 weights"
+_FORMATS = {"fp8_row": FP8, "fp8_128x128": FP8, "mxfp4": FP4, "nvfp4": FP4}
+_PROMPT, _CACHE = 128, 256
+
+
+def measure() -> Iterator[Row]:
+    config = transformers.LlamaConfig(
+        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_key_value_heads=8
+    )
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    peer, _peer_state = _step(model)
+    for format, group in _FORMATS.items():
+        ours, _state = _step(torch_bridge.quantize_model(copy.deepcopy(model), format))
+        times = race_graphs({"ours": [ours], "peer": [peer]}, ROUNDS)
+        yield Row(group, f"{format}, after {_PROMPT} tokens", times["ours"], "bf16", times["peer"])
+
+
+@torch.no_grad()
+def _step(model: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """The graph, and what must outlive it."""
+    cache = transformers.StaticCache(model.config, max_cache_len=_CACHE)
+    tokens = torch.randint(model.config.vocab_size, (1, _PROMPT + 1), device=model.device)
+    model(tokens[:, :-1], past_key_values=cache)
+    # Each replay writes further on in the cache, where this mask hides it.
+    mask = (torch.arange(_CACHE, device=model.device) <= _PROMPT)[None, None, None]
+    position = torch.full((1, 1), _PROMPT, device=model.device)
+
+    def step() -> torch.Tensor:
+        return model(tokens[:, -1:], attention_mask=mask, position_ids=position, past_key_values=cache).logits
+
+    eager = step()
+    graph, logits = capture(step)
+    require(torch.equal(logits, eager), "a decoding step")
+    return graph, step

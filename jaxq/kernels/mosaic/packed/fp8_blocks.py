@@ -1,0 +1,131 @@
+"""1x128 by 128x128 on the FP8 tensor cores. Scales multiply each chunk's sum as it is added into f32.
+
+A warpgroup has one or two slabs of x's rows, and a tile lies within one of w's blocks. For each 8 columns of a slab, a
+thread holds the sums of two columns in each of two rows.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.formats.format import F32
+from jaxq.kernels.mosaic import assembly
+from jaxq.kernels.mosaic.assembly import NAMES, WARP
+from jaxq.kernels.mosaic.indices import divide, split
+from jaxq.kernels.mosaic.packed import decode
+from jaxq.kernels.mosaic.packed.share import QUAD, Share, corner
+from jaxq.kernels.mosaic.schedule import Place
+from jaxq.kernels.mosaic.tiling import CHUNK, SLAB
+
+_DEPTH = 32  # The K of one `wgmma`.
+
+
+class Fp8Blocks(Share):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        warp, lane = split(assembly.thread_index(), WARP)
+        quad, self._lane = split(lane, QUAD)
+        self._top = self.group * self.tile.slabs * SLAB
+        self._row = self._top + 16 * warp + quad
+        self._offsets = [slab * SLAB + half for slab in range(self.tile.slabs) for half in (0, 8)]
+        self.rows, self.outputs = [jnp.int32(0)], []
+
+    def zeros(self) -> jax.Array:
+        return assembly.zeros(self.tile.slabs * self.tile.n // 2)
+
+    def scale_starts(self, place: Place) -> Any:
+        _, rows, chunks = self.product.x.block_scales.shape
+        x_starts = [jnp.minimum(place.row + self._row + offset, rows - 1) * chunks for offset in self._offsets]
+        return super().scale_starts(place)[0], x_starts
+
+    def load_scales(self, starts: Any, step: jax.Array) -> Any:
+        (w_start, x_starts), x_ref, count = starts, self.product.x.block_scales, self.tile.k // CHUNK
+        chunks = [jnp.minimum(step * count + index, x_ref.shape[2] - 1) for index in range(count)]
+        return [
+            (
+                assembly.load_bits(self.w.block_scales, w_start + chunk),
+                [assembly.load_bits(x_ref, start + chunk) for start in x_starts],
+            )
+            for chunk in chunks
+        ]
+
+    def decode_scales(self, loaded: Any) -> Any:
+        return {
+            f"scale{chunk}_{row}": decode.f32_scale(x) * w
+            for chunk, (w, rows) in enumerate((decode.f32_scale(w), rows) for w, rows in loaded)
+            for row, x in enumerate(rows)
+        }
+
+    def multiply(self, sums: jax.Array, slot: jax.Array, scales: Any) -> jax.Array:
+        start = jnp.int32(0)
+        x, w = self._address(self.ring.x, slot, self._top, start), self._address(self.ring.w, slot, 0, start)
+        return assembly.run(self._multiply(), {"sums": sums}, sums=sums, x=x, w=w, **scales)[0]
+
+    def finish(self, out: Any, sums: jax.Array, place: Place, turn: jax.Array, factors: Any) -> None:
+        bias, n = self.product.bias, out.shape[2]
+        # With 16-bit results, neighbours swap pairs, so that a quad stores a whole sector.
+        is_odd = self._lane & 1
+        column = 2 * self._lane if out.dtype == F32 else 8 * is_odd + 4 * divide(self._lane, 2)
+        shifts = {}
+        if bias is not None:
+            first = place.matrix * n
+            for eight, one in itertools.product(range(0, self.tile.n, 8), (0, 1)):
+                shifts[f"bias{eight + one}"] = first + jnp.minimum(place.column + eight + 2 * self._lane, n - 2) + one
+        assembly.run(
+            self._store(out),
+            {},
+            sums=sums,
+            odd=is_odd,
+            columns=n - place.column - column,
+            **self._corner(out, place, self._row, column),
+            **{name: assembly.load_f32(bias, index) for name, index in shifts.items()},
+        )
+
+    def _multiply(self) -> str:
+        """The registers hold one chunk's sum. So that ptxas starts no second one early, each seems to need the last."""
+        tile, count = self.tile, self.tile.n // 2
+        formats = self.product.x.format, self.format
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{tile.n}k{_DEPTH}.f32." + ".".join(
+            NAMES[each.element] for each in formats if each
+        )
+        parts = assembly.vector_of(f"part{index}" for index in range(count))
+        lines = [f".reg .f32 part<{count}>; .reg .b64 left, right; .reg .pred never; setp.lt.s32 never, $x, 0;"]
+        for chunk, slab in itertools.product(range(tile.k // CHUNK), range(tile.slabs)):
+            lines.append("wgmma.fence.sync.aligned;")
+            for column in range(0, CHUNK, _DEPTH):
+                add = "1" if column else "never" if chunk or slab else "0"
+                lines += [
+                    assembly.descriptor("left", "$x", (chunk * tile.m + slab * SLAB) * CHUNK + column),
+                    assembly.descriptor("right", "$w", chunk * tile.n * CHUNK + column),
+                    f"{instruction} {parts}, left, right, {add}, 1, 1;",
+                ]
+            lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
+            for index in range(count):
+                total = f"$sums[{slab * count + index}]"
+                lines.append(f"fma.rn.f32 {total}, part{index}, $scale{chunk}_{2 * slab + index // 2 % 2}, {total};")
+        return "\n".join(lines)
+
+    def _store(self, out: Any) -> str:
+        (start, row_bytes), size = corner(out), out.dtype.itemsize
+        lines = [start, ".reg .pred odd; .reg .f32 y<4>; .reg .b32 pair<2>, other; setp.ne.s32 odd, $odd, 0;"]
+        width = 32 // size
+        for (row, offset), left in itertools.product(enumerate(self._offsets), range(0, self.tile.n, width)):
+            for index in range(width // 4):
+                column = left + index // 2 * 8 + index % 2
+                total = f"$sums[{row // 2 * self.tile.n // 2 + column // 8 * 4 + row % 2 * 2 + column % 2}]"
+                shift = "0f80000000" if self.product.bias is None else f"$bias{column}"
+                lines.append(f"add.rn.f32 y{index}, {total}, {shift};")
+            lines += [
+                f"setp.gt.s32 inside, $count, {offset}; setp.gt.and.s32 inside, $columns, {left}, inside;",
+                f"add.s64 address, corner, {offset * row_bytes + left * size};",
+                "@inside st.global.v2.f32 [address], {y0, y1};"
+                if out.dtype == F32
+                else f"""
+                cvt.rn.{NAMES[out.dtype]}x2.f32 pair0, y1, y0; cvt.rn.{NAMES[out.dtype]}x2.f32 pair1, y3, y2;
+                selp.b32 other, pair0, pair1, odd; shfl.sync.bfly.b32 other, other, 1, 31, -1;
+                selp.b32 pair0, other, pair0, odd; selp.b32 pair1, pair1, other, odd;
+                @inside st.global.v2.b32 [address], {{pair0, pair1}};""",
+            ]
+        return "\n".join(lines)
