@@ -1,7 +1,7 @@
 """One clock for both frameworks: kernel durations from CUPTI, through `torch.profiler`."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -51,16 +51,16 @@ def capture(function: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     return graph, result
 
 
-def race_graphs(graphs: Mapping[str, Sequence[torch.cuda.CUDAGraph]], rounds: int) -> dict[str, float]:
-    """The median time in microseconds from a graph's start to its end. A contestant's graphs take turns."""
+def race_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, float]:
+    """The median time in microseconds from a graph's start to its end. They take turns."""
     events: dict[str, list[Any]] = {name: [] for name in graphs}
     past_the_l2 = torch.zeros(2**28, dtype=torch.float32, device="cuda")
-    for turn in range(rounds):
-        for name, own in graphs.items():
+    for _ in range(rounds):
+        for name, graph in graphs.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             past_the_l2.sum()  # It also keeps the GPU busy while the host launches the graph.
             start.record()
-            own[turn % len(own)].replay()
+            graph.replay()
             end.record()
             events[name].append((start, end))
     torch.cuda.synchronize()

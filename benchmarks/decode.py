@@ -24,8 +24,9 @@ def measure() -> Iterator[Row]:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     peer, _peer_state = _step(model)
     for format, group in _FORMATS.items():
-        ours, _state = _step(torch_bridge.quantize_model(copy.deepcopy(model), format))
-        times = race_graphs({"ours": [ours], "peer": [peer]}, ROUNDS)
+        sharing_weights = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        ours, _state = _step(torch_bridge.quantize_model(sharing_weights, format))
+        times = race_graphs({"ours": ours, "peer": peer}, ROUNDS)
         yield Row(group, f"{format}, after {_PROMPT} tokens", times["ours"], "bf16", times["peer"])
 
 

@@ -22,6 +22,7 @@ FP8_FEW, FP4_FEW, BETWEEN, PREFILL = (
     "packed weights, 4096 rows",
 )
 _FORMATS = ("fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4")
+_BETWEEN_FORMATS = ("fp8_32x32", "nvfp4")
 
 
 def measure() -> Iterator[Row]:
@@ -34,6 +35,8 @@ def measure() -> Iterator[Row]:
         for format in _FORMATS:
             q, few = torch_bridge.quantize(w, format), FP4_FEW if "fp4" in format else FP8_FEW
             for m, group in ((1, few), (16, few), (64, BETWEEN), (256, BETWEEN), (4096, PREFILL)):
+                if group == BETWEEN and format not in _BETWEEN_FORMATS:
+                    continue
                 yield _against_bf16(
                     group, f"{format} {m}x{n}x{k}", jaxq.linear, torch.nn.functional.linear, randn(m, k), q
                 )

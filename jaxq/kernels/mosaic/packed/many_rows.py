@@ -119,7 +119,7 @@ class ManyRows(Share):
         """Also leaves the signs and powers of two in `scales`, and NaN where a scale is NaN."""
         count = self.tile.m // 2
         lines = [
-            "{ .reg .b32 divisor, ratio<2>; .reg .pred differs;",
+            "{ .reg .b32 divisor, ratio<2>; .reg .pred differs<2>, any;",
             f"prmt.b32 scales, $scale{block}_0, $scale{block}_1, 0x7632; and.b32 scales, scales, 0xFF80FF80;",
             "mov.b32 divisor, 0; fma.rn.bf16x2 scales, scales, divisor, scales;",
         ]
@@ -127,11 +127,12 @@ class ManyRows(Share):
             old = f"$sums[{count + row}]"
             lines.append(
                 f"and.b32 divisor, $scale{block}_{row}, 0x007FFFFF; or.b32 divisor, divisor, 0x3F800000; "
-                f"setp.ne.f32 differs, {old}, divisor; mov.f32 ratio{row}, 1.0; "
-                f"@differs div.approx.ftz.f32 ratio{row}, {old}, divisor; mov.b32 {old}, divisor;"
+                f"setp.ne.f32 differs{row}, {old}, divisor; mov.f32 ratio{row}, 1.0; "
+                f"@differs{row} div.approx.ftz.f32 ratio{row}, {old}, divisor; mov.b32 {old}, divisor;"
             )
+        lines.append("or.pred any, differs0, differs1; vote.sync.any.pred any, any, -1; @!any bra.uni unchanged;")
         lines += [f"mul.rn.f32 $sums[{i}], $sums[{i}], ratio{i // 2 % 2};" for i in range(count)]
-        return "\n".join([*lines, "}"])
+        return "\n".join([*lines, "unchanged: }"])
 
     def _load(self, column: int) -> str:
         (*_, rows, width), per_byte = self.ring.w.shape, self.format.codes_per_byte
