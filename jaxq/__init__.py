@@ -3,6 +3,7 @@
 from jaxq import tile
 from jaxq.checkpoint.conversion import quantize_weights
 from jaxq.checkpoint.errors import CheckpointError
+from jaxq.checkpoint.experts import load_experts
 from jaxq.checkpoint.reader import Checkpoint, load
 from jaxq.checkpoint.shards import Shards
 from jaxq.checkpoint.writer import save
@@ -13,19 +14,29 @@ from jaxq.ops.act_qdq import act_qdq
 from jaxq.ops.amax import amax
 from jaxq.ops.batched_linear import batched_linear
 from jaxq.ops.dequantize import dequantize
+from jaxq.ops.experts import Experts
 from jaxq.ops.explain import Explanation, explain
 from jaxq.ops.fake_quantize import fake_quantize
+from jaxq.ops.grouped_linear import grouped_linear
 from jaxq.ops.linear import linear
 from jaxq.ops.lossless_twin import lossless_twin
+from jaxq.ops.markov_logits import MarkovCache, markov_cache, markov_logits
+from jaxq.ops.moe import moe, moe_slots
+from jaxq.ops.moe_combine import moe_combine
 from jaxq.ops.quantize import quantize
 from jaxq.ops.rmsquant import rmsquant
+from jaxq.ops.route import route
 from jaxq.ops.swiglu_qdq import swiglu_qdq
+from jaxq.reference.variants import ExpertVariant, get_variant
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "ExpertVariant",
+    "Experts",
     "Explanation",
     "Format",
+    "MarkovCache",
     "QArray",
     "Shards",
     "act_qdq",
@@ -36,12 +47,21 @@ __all__ = [
     "fake_quantize",
     "format_names",
     "get_format",
+    "get_variant",
+    "grouped_linear",
     "linear",
     "load",
+    "load_experts",
     "lossless_twin",
+    "markov_cache",
+    "markov_logits",
+    "moe",
+    "moe_combine",
+    "moe_slots",
     "quantize",
     "quantize_weights",
     "rmsquant",
+    "route",
     "save",
     "swiglu_qdq",
     "swizzle_scales",

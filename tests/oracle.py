@@ -104,6 +104,26 @@ def swiglu_qdq(gate, up, route_weight=None, limit=None):
     return act_qdq((hidden if route_weight is None else route_weight[..., None] * hidden).astype(BF16))
 
 
+def expert(x, gate, up, down, weight, variant, biases=(0, 0, 0), act_format=None):
+    """One token through one expert, in float64, rounded to x's type where a model rounds."""
+    limit, slope, offset = {"swiglu": (np.inf, 1, 0), "deepseek_v41": (10, 1, 0), "gpt_oss": (7, 1.702, 1)}[variant]
+    is_deepseek = variant == "deepseek_v41"
+
+    def product(values, w, bias):
+        values = (
+            act_qdq(values[None]) if is_deepseek else quantize(values[None], act_format).exact if act_format else values
+        )
+        return (
+            (w.astype(np.float64) @ values.astype(np.float64).ravel() + np.float64(bias))
+            .astype(x.dtype)
+            .astype(np.float64)
+        )
+
+    g, u = np.minimum(product(x, gate, biases[0]), limit), np.clip(product(x, up, biases[1]), -limit, limit)
+    hidden = g / (1 + np.exp(-slope * g)) * (u + offset) * (weight if is_deepseek else 1)
+    return product(hidden.astype(x.dtype), down, biases[2]) * (1 if is_deepseek else weight)
+
+
 def rmsquant(x, weight, permutation, signs, bounds, rms_eps=1e-6):
     """In float64, with the Hadamard matrix written out."""
     x = x.astype(np.float64)

@@ -89,6 +89,16 @@ def _cases() -> Iterator[Case]:
     stack = jax.tree.map(lambda part: part.reshape(2, -1, part.shape[1]), weights["fp8_32x32"])
     batched = functools.partial(jaxq.batched_linear, out_dtype=np.float32)
     yield Case("batched_linear", batched, (x[:8].reshape(4, 2, width), stack), 1e-5, is_product=True)
+    with jax.default_device("cpu"):
+        gate, up = (jaxq.quantize(each.reshape(4, 64, width), "mxfp4") for each in (x, w))
+        experts = jaxq.Experts(gate, up, w.reshape(4, width, 64))
+    ids, route_weights = random.integers(-1, 4, (8, 2), np.int32), random.random((8, 2), np.float32)
+    yield Case("moe", jaxq.moe, (x[:8].astype(np.float32), experts, ids, route_weights), 1e-4, is_product=True)
+    grouped = functools.partial(jaxq.grouped_linear, out_dtype=np.float32)
+    yield Case("grouped_linear", grouped, (x[:8], stack, np.array([5, 2], np.int32)), 1e-5, is_product=True)
+    yield Case("moe_combine", jaxq.moe_combine, (x[:16].reshape(8, 2, width), w[:8], ids))
+    head = np.zeros((8, len(w)), np.float32), ids[:, 0] + 1, x[:, :256], w[:, :256]
+    yield Case("markov_logits", jaxq.markov_logits, head, 1e-5, is_product=True)
 
 
 def _run(case: Case, device: jax.Device) -> dict[str, Any]:

@@ -27,6 +27,34 @@ def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, m
     return jnp.asarray(value, value.dtype)
 
 
+def integers(name: str, value: Any, least: int, most: int) -> jax.Array:
+    """Any integer type. The range is checked unless the values are traced."""
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} is {value.dtype}, but must hold integers; convert it first")
+    if not isinstance(value, jax.core.Tracer) and value.size:
+        seen = np.asarray(value)
+        if (outside := seen[(seen < least) | (seen > most)]).size:
+            raise ValueError(f"{name} holds {outside[0]}, but its values must be from {least} to {most}")
+    return jnp.asarray(value)
+
+
+def row_local(name: str, format: Format) -> Format:
+    """For activations among which there is padding, which must not reach a real row's scale."""
+    height, width = format.block
+    if (
+        height != 1
+        or width not in (32, 64, 128)
+        or format.two_level
+        or (format.scale_dtype == F32 and format.codes_per_byte > 1)
+    ):
+        raise ValueError(
+            f"{name} is {format.name}, but must scale short runs of one row; use fp8_1x128, mxfp8 or mxfp4"
+        )
+    return format
+
+
 def shaped(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
     if value.shape != shape:
         raise ValueError(f"{name} has shape {value.shape}, but must have shape {shape}: {meaning}")

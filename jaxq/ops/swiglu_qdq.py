@@ -12,7 +12,8 @@ from jaxq.formats.minifloat import widen
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.reference.gradients import straight_through
-from jaxq.reference.swiglu import smooth_swiglu
+from jaxq.reference.swiglu import smooth_gated
+from jaxq.reference.variants import ExpertVariant
 
 
 def swiglu_qdq(
@@ -52,4 +53,4 @@ def _swiglu_qdq(
     weights = None if route_weight is None else straight_through(widen(route_weight), route_weight).reshape(rows, 1)
     matrices = gate.reshape(rows, width), up.reshape(rows, width), weights
     rounded = target.run("swiglu_qdq", *lax.stop_gradient(matrices), limit=limit)
-    return straight_through(rounded, smooth_swiglu(*matrices, limit)).reshape(gate.shape)
+    return straight_through(rounded, smooth_gated(*matrices, ExpertVariant(limit))).reshape(gate.shape)

@@ -4,8 +4,23 @@ Kernels take the same arguments as the function of their name here.
 """
 
 from jaxq.reference.linear import linear
+from jaxq.reference.markov import markov_logits
+from jaxq.reference.moe import activate, combine, sort_slots
 from jaxq.reference.quantize import amax, dequantize, fake_quantize, outer_scale, quantize
 from jaxq.reference.rmsquant import rmsquant
 from jaxq.reference.swiglu import swiglu_qdq
 
-__all__ = ["amax", "dequantize", "fake_quantize", "linear", "outer_scale", "quantize", "rmsquant", "swiglu_qdq"]
+__all__ = [
+    "activate",
+    "amax",
+    "combine",
+    "dequantize",
+    "fake_quantize",
+    "linear",
+    "markov_logits",
+    "outer_scale",
+    "quantize",
+    "rmsquant",
+    "sort_slots",
+    "swiglu_qdq",
+]

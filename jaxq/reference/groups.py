@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 _HEIGHTS = (8, 16, 32, 64, 128, 256)
@@ -15,7 +16,8 @@ _HEIGHTS = (8, 16, 32, 64, 128, 256)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """
+    """The tiles of a grouped product.
+
     Attributes:
         tiles: int32 [3, tiles]: each one's expert, top row and end. Spare ones have no rows, but a valid expert.
         count: int32 [1]: how many are not spare. They come first.
@@ -30,8 +32,9 @@ class Groups:
     def of(cls, sizes: jax.Array, rows: int) -> Self:
         """A negative size counts as zero, and groups are cut off at `rows`."""
         height, most = plan(rows, len(sizes))
+        sizes = sizes if sizes.dtype.itemsize >= 4 else sizes.astype(jnp.int32)
         ends = jnp.minimum(jnp.cumsum(jnp.clip(sizes, 0, rows), dtype=jnp.int32), rows)
-        *tiles, count = cut(jnp.diff(ends, prepend=0), ends, jnp.arange(most, dtype=jnp.int32), height)
+        *tiles, count = cut(jnp.diff(ends, prepend=np.int32(0)), ends, jnp.arange(most, dtype=jnp.int32), height)
         return cls(jnp.stack(tiles), count[None], height)
 
 
@@ -55,7 +58,8 @@ def cut(sizes: jax.Array, ends: jax.Array, numbers: jax.Array, height: int) -> t
 def by_tile(product: Callable[..., jax.Array], x: Any, stacked: Any, groups: Groups) -> jax.Array:
     """`product(a tile's rows of x, *its expert's members of stacked)` for each tile; zeros for rows in none.
 
-    Only one expert is ever decoded, in the backward pass too.
+    Only one expert is ever decoded, in the backward pass too. Spare tiles are computed and dropped, since a branch on
+    data could not be captured in a CUDA graph.
     """
     rows = x.shape[0]
 
@@ -67,16 +71,12 @@ def by_tile(product: Callable[..., jax.Array], x: Any, stacked: Any, groups: Gro
 
         return jax.tree.map(leaf, tree)
 
-    def compute(expert: jax.Array, index: jax.Array) -> jax.Array:
-        return product(take(x, rows, index), *take(stacked, stacked[0].shape[0], expert))
-
     @jax.checkpoint
     def tile_values(expert: jax.Array, index: jax.Array) -> jax.Array:
-        def nothing(*_: Any) -> jax.Array:
-            return jnp.zeros_like(compute(expert, index))
+        return product(take(x, rows, index), *take(stacked, stacked[0].shape[0], expert))
 
-        return lax.cond(index[0] < rows, compute, nothing, expert, index)
-
+    if not rows:
+        return product(x, *take(stacked, stacked[0].shape[0], jnp.int32(0)))
     experts, tops, ends = groups.tiles
     index = tops[:, None] + jnp.arange(groups.height, dtype=jnp.int32)[None, :]
     index = jnp.where(index < ends[:, None], index, rows)

@@ -14,7 +14,14 @@ def test_every_op_passes(jaxq_command, monkeypatch):
     results = json.loads(printed)["results"]
     assert status == 0
     ops = {"quantize", "dequantize", "fake_quantize", "amax", "act_qdq", "swiglu_qdq", "rmsquant", "linear"}
-    assert {result["op"].split()[0] for result in results} == ops | {"batched_linear", "lossless_twin"}
+    assert {result["op"].split()[0] for result in results} == ops | {
+        "batched_linear",
+        "grouped_linear",
+        "markov_logits",
+        "moe",
+        "moe_combine",
+        "lossless_twin",
+    }
     assert ({result["backend"] for result in results} == {"xla"}) == (jax.default_backend() == "cpu")
 
 

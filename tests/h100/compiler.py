@@ -20,6 +20,7 @@ class Compiled:
     hlo: str
     ptx: dict[str, str]  # Of our own kernels, by name.
     spilled_bytes: dict[str, int]
+    temporary_bytes: int
 
 
 def compile_for_h100(function, *shapes):
@@ -32,16 +33,17 @@ def compile_for_h100(function, *shapes):
     with tempfile.TemporaryDirectory() as folder:
         with use_abstract_mesh(mesh), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_PTX="1"):
             lowered = jax.jit(function).trace(*placed).lower(lowering_platforms=("cuda",))
-            hlo = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}).as_text()
+            compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
         files = {
             name: path
             for path in pathlib.Path(folder).rglob("*.ptx")
             for name in re.findall(r"\.entry (\w*jaxq_\w+)", path.read_text())
         }
         return Compiled(
-            hlo,
+            compiled.as_text(),
             {name: path.read_text() for name, path in files.items()},
             {name: _spilled_bytes(path) for name, path in files.items()},
+            compiled.memory_analysis().temp_size_in_bytes,
         )
 
 

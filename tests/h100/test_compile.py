@@ -124,3 +124,32 @@ def test_the_references_rounding_survives(name):
     assert re.search(r"bf16\[\S+ convert\(", hlo), "the input is no longer rounded to its own type"
     assert re.search(r"u16\[\S+ bitcast(-convert)?\(", hlo)
     assert "shift-right-arithmetic" in hlo
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 8192])
+@pytest.mark.parametrize(
+    ("shape", "name", "options"),
+    [
+        ((128, 3, 5120, 2304), "mxfp4", {"variant": "deepseek_v41"}),
+        ((32, 4, 2880, 2880), "fp8_128x128", {"variant": "gpt_oss", "act_format": "fp8_1x128"}),
+    ],
+    ids=["deepseek_v41", "gpt_oss"],
+)
+def test_an_expert_layer_is_five_kernels_and_little_memory(shape, name, options, tokens):
+    count, k, hidden, width = shape
+    gate, down = quantized((count, width, hidden), name), quantized((count, hidden, width), name)
+    experts = jax.eval_shape(functools.partial(jaxq.Experts, **options), gate, gate, down)
+    x, ids, weights = (
+        jax.ShapeDtypeStruct((tokens, n), dtype) for n, dtype in ((hidden, BF16), (k, "int32"), (k, F32))
+    )
+    compiled = compile_for_h100(jaxq.moe, x, experts, ids, weights)
+    assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes
+    assert compiled.temporary_bytes <= 2 * tokens * k * (hidden + 3 * width) + 2**20
+    if tokens <= 32:
+        assert re.findall(r" (custom-call|fusion|copy)\(", compiled.hlo) == ["custom-call"] * 5
+
+
+def test_markov_logits_use_the_tensor_cores():
+    w, base = jax.ShapeDtypeStruct((129280, 256), BF16), jax.ShapeDtypeStruct((5, 129280), F32)
+    cache = jaxq.MarkovCache(jax.ShapeDtypeStruct((129280,), "int32"), base)
+    assert "mma" in kernels(jaxq.markov_logits, base, jax.ShapeDtypeStruct((5,), "int32"), w, w, cache)

@@ -2,7 +2,7 @@
 
 from jaxq.kernels.device import Device
 from jaxq.kernels.kernel import Kernel
-from jaxq.kernels.triton import amax, matmul, quantize, rmsquant, swiglu
+from jaxq.kernels.triton import amax, markov, matmul, moe, quantize, rmsquant, swiglu
 
 KERNELS = {
     "amax": Kernel(amax.amax),
@@ -13,6 +13,10 @@ KERNELS = {
     "swiglu_qdq": Kernel(swiglu.swiglu_qdq),
     "rmsquant": Kernel(rmsquant.rmsquant, rmsquant.cannot_run),
     "linear": Kernel(matmul.linear, matmul.cannot_run),
+    "sort_slots": Kernel(moe.sort_slots),
+    "activate": Kernel(moe.activate),
+    "combine": Kernel(moe.combine),
+    "markov_logits": Kernel(markov.markov_logits, markov.cannot_run),
 }
 
 

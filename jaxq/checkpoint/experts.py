@@ -1,0 +1,96 @@
+"""`load_experts`."""
+
+from typing import Any
+
+import jax
+
+from jaxq.checkpoint.errors import CheckpointError
+from jaxq.checkpoint.reader import Checkpoint
+from jaxq.formats.format import Format, get_format
+from jaxq.ops.experts import Experts, stack
+from jaxq.reference.variants import VARIANTS, ExpertVariant, get_variant
+
+_INTERLEAVED = (("gate_up_proj", "down_proj"), ("mlp1", "mlp2"))
+_SEPARATE = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # Gate, up and down.
+
+
+def load_experts(
+    checkpoint: Checkpoint,
+    module: str,
+    *,
+    variant: str | ExpertVariant | None = None,
+    act_format: str | Format | None = None,
+) -> Experts:
+    """Reads one expert layer, with the `shared_experts` beside it if there are any. Its weights stay packed.
+
+    Args:
+        checkpoint: From `jaxq.load`.
+        module: Such as "model.layers.0.mlp.experts", "mtp.0.ffn.experts" or "block.0.mlp".
+        variant: By default "gpt_oss" for gpt-oss's names, "deepseek_v41" for a file with FP8 in 32x32 blocks, and
+            "swiglu" for any other whose config has no `swiglu_limit`.
+        act_format: As for `Experts`.
+    """
+    for names in _INTERLEAVED:
+        if f"{module}.{names[0]}.weight" in checkpoint:
+            return _interleaved(checkpoint, module, names, _variant(variant or "gpt_oss", act_format))
+    projections = next((names for names in _SEPARATE if f"{module}.0.{names[0]}.weight" in checkpoint), None)
+    if projections is None:
+        wanted = [f"{names[0]}.weight" for names in _INTERLEAVED] + [f"0.{names[0]}.weight" for names in _SEPARATE]
+        raise CheckpointError(f"{checkpoint.folder} has no experts under {module!r}: none of {', '.join(wanted)}")
+    resolved = _variant(variant or _default_variant(checkpoint), act_format)
+
+    def read(modules: list[str], shared: Experts | None) -> Experts:
+        gate, up, down = (_stacked(checkpoint, [f"{each}.{name}.weight" for each in modules]) for name in projections)
+        biases: Any = None
+        if any(f"{modules[0]}.{name}.bias" in checkpoint for name in projections):
+            biases = [_stacked(checkpoint, [f"{each}.{name}.bias" for each in modules]) for name in projections]
+        return Experts(gate, up, down, variant=resolved, biases=biases, shared=shared)
+
+    numbers = (
+        name.removeprefix(f"{module}.").partition(".")[0] for name in checkpoint if name.startswith(f"{module}.")
+    )
+    count = 1 + max(int(number) for number in numbers if number.isdecimal())
+    beside = f"{module.rpartition('.')[0]}.shared_experts"
+    shared = read([beside], None) if f"{beside}.{projections[0]}.weight" in checkpoint else None
+    return read([f"{module}.{number}" for number in range(min(count, len(checkpoint)))], shared)
+
+
+def _variant(variant: str | ExpertVariant, act_format: str | Format | None) -> ExpertVariant:
+    variant = get_variant(variant)
+    return variant if act_format is None else variant._replace(act_format=get_format(act_format))
+
+
+def _default_variant(checkpoint: Checkpoint) -> str:
+    if get_format("fp8_32x32") in checkpoint.formats:
+        return "deepseek_v41"
+    if checkpoint.config.get("swiglu_limit"):
+        raise CheckpointError(
+            f"{checkpoint.folder} has a swiglu_limit, and is of no variant among {', '.join(VARIANTS)}; pass a variant"
+        )
+    return "swiglu"
+
+
+def _interleaved(checkpoint: Checkpoint, module: str, names: tuple[str, str], variant: ExpertVariant) -> Experts:
+    """Even rows are the gate's. MXFP4 has a scale for each row, so they part with their scales."""
+    (gate_up, gate_up_bias), (down, down_bias) = (
+        [_read(checkpoint, f"{module}.{name}{part}") for part in (".weight", "_bias")] for name in names
+    )
+    if gate_up.ndim != 3 or gate_up.shape[1] % 2 or gate_up_bias.shape != gate_up.shape[:2]:
+        raise CheckpointError(
+            f"{checkpoint.folder}: {module}.{names[0]} has shape {gate_up.shape} and its bias {gate_up_bias.shape}, "
+            "but they must be [E, 2 * I, H] and [E, 2 * I]"
+        )
+    gate_up, gate_up_bias = jax.tree.map(
+        lambda rows: rows.reshape(len(rows), -1, 2, *rows.shape[2:]).swapaxes(1, 2), (gate_up, gate_up_bias)
+    )
+    return Experts.from_stacked(gate_up, down, gate_up_bias, down_bias, None, variant)
+
+
+def _stacked(checkpoint: Checkpoint, names: list[str]) -> Any:
+    return stack({name: _read(checkpoint, name) for name in names}, 0)
+
+
+def _read(checkpoint: Checkpoint, name: str) -> Any:
+    if name not in checkpoint:
+        raise CheckpointError(f"{checkpoint.folder} lacks {name!r}, which its expert layer needs")
+    return checkpoint[name]

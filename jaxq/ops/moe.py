@@ -1,0 +1,131 @@
+"""`moe` and `moe_slots`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxq.formats.format import F32
+from jaxq.formats.qarray import QArray
+from jaxq.ops import arguments
+from jaxq.ops.dequantize import dequantize
+from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.experts import Experts
+from jaxq.reference.gradients import straight_through
+from jaxq.reference.groups import Groups
+from jaxq.reference.linear import Operand, smooth_linear
+from jaxq.reference.moe import Sorted, order_slots
+from jaxq.reference.swiglu import smooth_gated
+
+
+def moe(x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, backend: str | None = None) -> jax.Array:
+    """Each token through its experts, weighted and added in f32 by ascending id, and then through the shared one.
+
+    Each product's result is rounded to x's type. The gradient is that of the same layer without any rounding.
+
+    Args:
+        x: [..., H].
+        experts: The layer.
+        ids: Integers [..., k]. -1 means no expert, and so does any other that is out of range if the ids are traced.
+        weights: [..., k].
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    x, ids, weights = _checked(x, experts, ids, weights)
+    return _moe(target_for("moe", backend, x, experts), experts, x, ids, weights)
+
+
+def moe_slots(
+    x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, backend: str | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """`moe` up to its sum, without the shared expert and without a gradient: for a layer that is split between devices.
+
+    Returns:
+        Each slot's input to `down`, [..., k, I], and its weighted result in f32, [..., k, H]. With no expert, zeros.
+    """
+    x, ids, weights = _checked(x, experts, ids, weights)
+    return _moe_slots(target_for("moe_slots", backend, x, experts), *lax.stop_gradient((experts, x, ids, weights)))
+
+
+def _checked(x: Any, experts: Experts, ids: Any, weights: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    if not isinstance(experts, Experts):
+        raise TypeError(f"experts is a {type(experts).__name__}; pass jaxq.Experts(gate, up, down)")
+    experts.check()
+    x, ids = arguments.array("x", x), arguments.integers("ids", ids, -1, len(experts) - 1)
+    if x.shape[-1] != experts.down.shape[1] or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"x has shape {x.shape} and ids {ids.shape}, but they must be [..., {experts.down.shape[1]}] and [..., k]"
+        )
+    return x, ids, arguments.shaped("weights", arguments.array("weights", weights), ids.shape, "that of ids")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _moe(target: Target, experts: Experts, *tokens: jax.Array) -> jax.Array:
+    flat = [_as_rows(each) for each in tokens]
+    frozen, (x, ids, weights) = lax.stop_gradient((experts, flat))
+    slots, _, parts = _through(target, frozen, x, ids, weights, x.dtype)
+    shared = None if frozen.shared is None else _through(target, frozen.shared, x, *_everyone(x), x.dtype)[2]
+    factors = None if experts.variant.weighs_hidden else weights
+    y = target.beside_a_product(target.op).run("combine", parts, slots.positions, None, factors, shared, dtype=x.dtype)
+    return straight_through(y, _smooth(experts, *flat)).reshape(tokens[0].shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _moe_slots(target: Target, experts: Experts, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, ids, weights = map(_as_rows, tokens)
+    slots, hidden, parts = _through(target, experts, x, ids, weights, F32)
+    hidden = dequantize(hidden, x.dtype) if isinstance(hidden, QArray) else hidden
+    parts = parts if experts.variant.weighs_hidden else parts * slots.weights
+    positions = slots.positions.reshape(tokens[1].shape)
+    return _unsort(hidden, positions), _unsort(parts, positions)
+
+
+def _through(
+    target: Target, experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array, dtype: np.dtype[Any]
+) -> tuple[Sorted, Operand, jax.Array]:
+    """The sorted slots, and their input to `down` and its result."""
+    variant, others = experts.variant, target.beside_a_product(target.op)
+
+    def operand(arrays: list[jax.Array]) -> Operand:
+        return (
+            QArray(arrays[0], arrays[1], None, variant.act_format) if variant.act_format and arrays[1:] else arrays[0]
+        )
+
+    slots: Sorted = others.run("sort_slots", x, ids, weights, experts=len(experts), format=variant.act_format)
+    product = functools.partial(target.run, "linear", fast_accum=False)
+    gate_up = product(operand(slots.rows), experts.gate_up, experts.gate_up_bias, slots.groups, out_dtype=x.dtype)
+    hidden = operand(others.run("activate", gate_up, slots.weights if variant.weighs_hidden else None, variant=variant))
+    return slots, hidden, product(hidden, experts.down, experts.down_bias, slots.groups, out_dtype=dtype)
+
+
+def _smooth(experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+    def product(rows: jax.Array, w: Operand, bias: jax.Array | None, groups: Groups) -> jax.Array:
+        return smooth_linear(rows, rows, w, bias, groups)
+
+    order, positions, groups = order_slots(ids, len(experts))
+    variant, x = experts.variant, x.astype(F32)
+    factors = jnp.where(positions >= 0, weights.astype(F32), 0).reshape(-1, 1)[order]
+    gate_up = product(x[order // max(ids.shape[1], 1)], experts.gate_up, experts.gate_up_bias, groups)
+    hidden = smooth_gated(gate_up[:, 0], gate_up[:, 1], factors if variant.weighs_hidden else None, variant)
+    parts = product(hidden, experts.down, experts.down_bias, groups)
+    y = _unsort(parts if variant.weighs_hidden else parts * factors, positions).sum(1)
+    return y if experts.shared is None else y + _smooth(experts.shared, x, *_everyone(x))
+
+
+def _everyone(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The ids and weights of a shared expert. Its sorted rows are then in the tokens' order."""
+    return jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1), F32)
+
+
+def _unsort(rows: jax.Array, positions: jax.Array) -> jax.Array:
+    if not rows.size:
+        return rows.reshape(*positions.shape, rows.shape[1])
+    return rows.at[jnp.where(positions < 0, len(rows), positions)].get(mode="fill", fill_value=0)
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

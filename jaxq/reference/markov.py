@@ -1,0 +1,31 @@
+"""DeepSeek V4.1's Markov head: a low-rank bias on the logits, from the previous token."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq.formats.format import F32
+from jaxq.reference.moe import sort_keys
+
+
+def markov_logits(
+    base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: tuple[jax.Array, jax.Array] | None
+) -> jax.Array:
+    """f32 [B, Vr], with [B], [V, rank] and [Vr, rank]. A token that is out of range adds nothing."""
+    tokens, wide = sort_keys(prev, len(w1)), w2.astype(F32)
+
+    def row(embedding: jax.Array) -> jax.Array:
+        return jnp.matmul(wide, embedding.astype(F32), precision=lax.Precision.HIGHEST)
+
+    # Row by row, and behind barriers, so that the order of a sum cannot depend on the batch.
+    embeddings = w1.at[tokens].get(mode="fill", fill_value=0)
+    bias = lax.map(lambda each: lax.optimization_barrier(row(lax.optimization_barrier(each))), embeddings)
+    if cache is not None:
+        slots = cache[0].at[tokens].get(mode="fill", fill_value=-1)
+        bias = jnp.where(slots[:, None] >= 0, cache[1].at[slots].get(mode="clip"), bias)
+    return base + bias
+
+
+def smooth_markov_logits(base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array) -> jax.Array:
+    embeddings = w1.at[sort_keys(prev, len(w1))].get(mode="fill", fill_value=0)
+    return base + jnp.matmul(embeddings.astype(F32), w2.astype(F32).T, precision=lax.Precision.HIGHEST)

@@ -1,0 +1,45 @@
+"""The kinds of expert layer, as data."""
+
+from typing import NamedTuple
+
+from jaxq.formats.format import ACTIVATION_FORMAT, Format
+
+
+class ExpertVariant(NamedTuple):
+    """An expert computes `down(g * sigmoid(slope * g) * (u + offset))`, from `g = gate(x)` and `u = up(x)`.
+
+    Attributes:
+        limit: Caps `g` from above, and clamps `u`.
+        slope: Of the sigmoid.
+        offset: Added to `u`.
+        act_format: Rounds the input of each product.
+        weighs_hidden: Whether the routing weight multiplies the input of `down`, and not its result.
+        scoring: How `route` turns logits into weights: "softmax" or "sqrt_softplus".
+        route_scale: What a token's routing weights add up to.
+    """
+
+    limit: float | None = None
+    slope: float = 1.0
+    offset: float = 0.0
+    act_format: Format | None = None
+    weighs_hidden: bool = False
+    scoring: str = "softmax"
+    route_scale: float = 1.0
+
+
+VARIANTS = {
+    "swiglu": ExpertVariant(),
+    "deepseek_v41": ExpertVariant(
+        limit=10.0, act_format=ACTIVATION_FORMAT, weighs_hidden=True, scoring="sqrt_softplus", route_scale=1.5
+    ),
+    "gpt_oss": ExpertVariant(limit=7.0, slope=1.702, offset=1.0),
+}
+
+
+def get_variant(variant: str | ExpertVariant) -> ExpertVariant:
+    """The variant of that name. An `ExpertVariant` is returned as it is."""
+    if isinstance(variant, ExpertVariant):
+        return variant
+    if not isinstance(variant, str) or variant not in VARIANTS:
+        raise ValueError(f"unknown variant {variant!r}; use a jaxq.ExpertVariant, or one of: {', '.join(VARIANTS)}")
+    return VARIANTS[variant]

@@ -1,0 +1,98 @@
+"""`grouped_linear` against a float64 product for each expert."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxq
+from tests import oracle
+from tests.oracle import BF16, E4M3, F32
+from tests.support import assert_product, exact_product, normal
+
+
+@pytest.fixture(params=["xla", "triton", "mosaic"])
+def backend(request):
+    return request.param
+
+
+def bank(experts, n, k, name):
+    """Experts of unlike magnitudes, each with its own global scale."""
+    w = normal((experts, n, k), F32, seed=1) * np.arange(1, experts + 1, dtype=F32)[:, None, None]
+    return w.astype(BF16) if name == "bf16" else jax.vmap(functools.partial(jaxq.quantize, format=name))(w)
+
+
+def exact(x, w, sizes, bias=None):
+    x, w = (oracle.decode(each) if isinstance(each, jaxq.QArray) else each for each in (x, w))
+    y, ends = np.zeros((len(x), w.shape[1])), np.cumsum(sizes)
+    for e, (size, end) in enumerate(zip(sizes, ends, strict=True)):
+        y[end - size : end] = exact_product(x[end - size : end], w[e], None if bias is None else bias[e])
+    return y
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [0, 19, 0, 3],
+        *(
+            pytest.param(sizes, marks=pytest.mark.gpu)
+            for sizes in ([1, 0, 2, 1], [40, 33, 0, 50], [90, 60, 129, 1], [0, 1000, 0, 0], [300, 257, 256, 511])
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["bf16", "fp8_128x128", "mxfp4", "nvfp4", "blocks"])
+def test_every_format(name, sizes, backend):
+    if (name, backend) == ("bf16", "mosaic"):
+        pytest.skip("Mosaic takes packed weights only")
+    n = 72 if len(sizes) == 4 and sizes[1] == 19 else 456
+    x, w, bias = (
+        normal((sum(sizes) + 2, 192)),
+        bank(4, n, 192, "fp8_128x128" if name == "blocks" else name),
+        normal((4, n)),
+    )
+    x[-2:] = np.nan  # They have no expert.
+    x = jaxq.quantize(x, "fp8_1x128") if name == "blocks" else x
+    got = jaxq.grouped_linear(x, w, np.array(sizes), bias, out_dtype=F32, backend=backend)
+    assert_product(got, exact(x, w, sizes, bias), 1e-3 if name == "blocks" else 1e-5)
+    assert not got[-2:].any()
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+def test_empty_experts_and_spare_rows_get_no_gradient(backend):
+    x = np.ones((4, 8), F32)
+    x[3] = np.nan
+
+    def total(x, w, sizes):
+        return jaxq.grouped_linear(x, w, sizes, backend=backend).sum()
+
+    for sizes in ([2, 0, 1], [0, 3, 0], [0, 0, 0]):
+        dx, dw = jax.grad(total, (0, 1))(x, np.ones((3, 5, 8), F32), np.array(sizes))
+        np.testing.assert_array_equal(dw, np.broadcast_to(np.array(sizes, F32)[:, None, None], dw.shape))
+        np.testing.assert_array_equal(dx[:, 0], 5 * (np.arange(4) < sum(sizes)))
+    assert not jax.grad(total, 1)(x[:0], np.ones((3, 5, 8), F32), np.zeros(3, np.int32)).any()
+
+
+def test_sizes_that_do_not_fit():
+    x, w = normal((5, 64)), bank(3, 8, 64, "mxfp4")
+    with pytest.raises(ValueError, match="add up to 6"):
+        jaxq.grouped_linear(x, w, np.array([2, 2, 2]))
+    with pytest.raises(ValueError, match="holds -1"):
+        jaxq.grouped_linear(x, w, np.array([2, -1, 2]))
+    got = jax.jit(jaxq.grouped_linear)(x, w, np.array([2, -1, 2**31 - 1], np.int32))
+    assert_product(got, exact(x, w, [2, 0, 3]), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", [33, 65])
+@pytest.mark.parametrize("backend", ["triton", "mosaic"])
+def test_a_bank_of_several_gibibytes(experts, backend):
+    last = jaxq.QArray.from_parts(jnp.ones((1, 8192, 8192), E4M3), 1.0, "fp8")
+    w = dataclasses.replace(
+        last, codes=jnp.pad(last.codes.view(np.uint8), ((experts - 1, 0), (0, 0), (0, 0))).view(E4M3)
+    )
+    got = jaxq.grouped_linear(np.ones((1, 8192), BF16), w, np.eye(experts, dtype=np.int32)[-1], backend=backend)
+    np.testing.assert_array_equal(got.astype(F32), 8192)
