@@ -2,6 +2,7 @@
 
 from torch_bridge import compat
 from torch_bridge.executable import SlowPathWarning
+from torch_bridge.experts import Experts, moe, moe_slots
 from torch_bridge.layers import PackedWeight, QuantizedLinear
 from torch_bridge.loading import load_model
 from torch_bridge.models import linear_weight, quantize_model
@@ -12,10 +13,15 @@ from torch_bridge.ops import (
     dequantize,
     fake_quantize,
     from_parts,
+    grouped_linear,
     linear,
     lossless_twin,
+    markov_cache,
+    markov_logits,
+    moe_combine,
     quantize,
     rmsquant,
+    route,
     swiglu_qdq,
 )
 from torch_bridge.qtensor import QTensor
@@ -23,6 +29,7 @@ from torch_bridge.transfer import to_jax, to_torch
 from torch_bridge.wrapper import wrap
 
 __all__ = [
+    "Experts",
     "PackedWeight",
     "QTensor",
     "QuantizedLinear",
@@ -34,13 +41,20 @@ __all__ = [
     "dequantize",
     "fake_quantize",
     "from_parts",
+    "grouped_linear",
     "linear",
     "linear_weight",
     "load_model",
     "lossless_twin",
+    "markov_cache",
+    "markov_logits",
+    "moe",
+    "moe_combine",
+    "moe_slots",
     "quantize",
     "quantize_model",
     "rmsquant",
+    "route",
     "swiglu_qdq",
     "to_jax",
     "to_torch",

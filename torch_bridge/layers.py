@@ -56,7 +56,7 @@ class QuantizedLinear(nn.Module):
         self.out_features, self.in_features = packed().shape
         self.register_buffer("act_scale", None if act_scale is None else act_scale.view(torch.int32).clone())
         self.register_buffer("_dtype_witness", packed.codes.new_empty(0, dtype=dtype), persistent=False)
-        self.register_load_state_dict_pre_hook(_refuse_other_encodings)
+        self.register_load_state_dict_pre_hook(refuse_other_encodings)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -78,11 +78,14 @@ def _encoding(format: jaxq.Format) -> bytes:
     return f"{format.element.name} {rows}x{columns} {format.scale_dtype.name}".encode()
 
 
-def _refuse_other_encodings(layer: QuantizedLinear, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
-    """Another format's bytes may have the right shapes, and would load without complaint."""
-    stored, own = state.get(f"{prefix}packed.encoding"), _encoding(layer.packed.format)
-    if stored is not None and (text := bytes(stored.tolist())) != own:
-        raise RuntimeError(
-            f"{prefix}packed.codes were saved as {text.decode()!r}, but the model holds {own.decode()!r}; "
-            "call quantize_model with the format that was saved"
-        )
+def refuse_other_encodings(layer: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+    """A hook for loading. Another format's bytes may have the right shapes, and would load without complaint."""
+    for name, packed in layer.named_children():
+        stored = state.get(f"{prefix}{name}.encoding")
+        if isinstance(packed, PackedWeight) and stored is not None:
+            text, own = bytes(stored.tolist()), _encoding(packed.format)
+            if text != own:
+                raise RuntimeError(
+                    f"{prefix}{name}.codes were saved as {text.decode()!r}, but the model holds {own.decode()!r}; "
+                    "quantize the model to the format that was saved"
+                )

@@ -11,10 +11,12 @@ from torch import nn
 import jaxq
 from torch_bridge.devices import jax_device
 from torch_bridge.dtypes import to_jax_dtype, to_torch_dtype
+from torch_bridge.experts import Experts
 from torch_bridge.layers import PackedWeight, QuantizedLinear
 from torch_bridge.transfer import to_torch
 
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
+_GPT_OSS_STACKS = ("gate_up_proj", "down_proj")
 
 
 def load_model(
@@ -24,7 +26,9 @@ def load_model(
     device: torch.device | str = "cpu",
     act_format: str | jaxq.Format | None = None,
 ) -> Any:
-    """A transformers causal language model, whose quantized linear layers stay packed. It runs no remote code.
+    """A transformers causal language model, whose quantized linear layers, and gpt-oss's experts, stay packed.
+
+    It runs no remote code.
 
     Args:
         path_or_hub_id: As for `jaxq.load`.
@@ -42,11 +46,13 @@ def load_model(
         dtype = dtype or config.dtype or _stored_dtype(checkpoint)
         with torch.device("meta"):
             skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        layers = _packed_layers(checkpoint, skeleton)
+        experts = _packed_experts(checkpoint, skeleton)
+        stacks = {f"{module}.{name}.weight" for module in experts for name in _GPT_OSS_STACKS}
+        layers = _packed_layers(checkpoint, skeleton, stacks)
         model, report = type(skeleton).from_pretrained(
             None,
             config=skeleton.config,
-            state_dict=_state(checkpoint, layers, dtype),
+            state_dict=_state(checkpoint, layers, stacks, dtype),
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -67,6 +73,9 @@ def load_model(
                     PackedWeight(to_torch(q)), model.get_submodule(module).bias, dtype, act_format, act_scale
                 ),
             )
+        for module, variant in experts.items():
+            loaded = jaxq.load_experts(checkpoint, module, variant=variant, act_format=act_format)
+            model.set_submodule(module, Experts.from_jax(loaded).to(dtype))
     if (checkpoint.folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_dict(
             checkpoint.read_json("generation_config.json")
@@ -104,11 +113,21 @@ def _stored_dtype(checkpoint: jaxq.Checkpoint) -> torch.dtype:
     return next((each for each in map(to_torch_dtype, matrices) if each.is_floating_point), torch.bfloat16)
 
 
-def _packed_layers(checkpoint: jaxq.Checkpoint, skeleton: Any) -> dict[str, str]:
+def _packed_experts(checkpoint: jaxq.Checkpoint, skeleton: Any) -> dict[str, jaxq.ExpertVariant]:
+    """gpt-oss's expert layers, by their modules' names."""
+    return {
+        name: jaxq.get_variant("gpt_oss")._replace(limit=float(module.limit), slope=float(module.alpha))
+        for name, module in skeleton.named_modules()
+        if type(module).__name__ == "GptOssExperts"
+        and all(f"{name}.{stack}.weight" in checkpoint for stack in _GPT_OSS_STACKS)
+    }
+
+
+def _packed_layers(checkpoint: jaxq.Checkpoint, skeleton: Any, stacks: set[str]) -> dict[str, str]:
     """The model's linear layer for each quantized weight that has one."""
     linear = {f"{name}.weight": name for name, module in skeleton.named_modules() if type(module) is nn.Linear}
     linear |= {name.removeprefix(f"{skeleton.base_model_prefix}."): module for name, module in linear.items()}
-    quantized = [name for name, entry in checkpoint.entries.items() if entry.format]
+    quantized = [name for name, entry in checkpoint.entries.items() if entry.format and name not in stacks]
     if decoded := [name for name in quantized if name not in linear]:
         warnings.warn(
             f"{len(decoded)} weights, such as {decoded[0]}, are not those of an nn.Linear, and are decoded",
@@ -117,11 +136,15 @@ def _packed_layers(checkpoint: jaxq.Checkpoint, skeleton: Any) -> dict[str, str]
     return {name: linear[name] for name in quantized if name in linear}
 
 
-def _state(checkpoint: jaxq.Checkpoint, layers: dict[str, str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _state(
+    checkpoint: jaxq.Checkpoint, layers: dict[str, str], stacks: set[str], dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
     state = {}
     for name, entry in checkpoint.entries.items():
         if name in layers:  # It takes no memory, and lets transformers check the shape.
             state[name] = torch.zeros((), dtype=dtype).expand(entry.shape)
+        elif name in stacks:
+            state[name.removesuffix(".weight")] = torch.zeros((), dtype=dtype).expand(entry.shape).mT
         elif not name.endswith(_ACTIVATION_SCALES):
             dense_name, values = checkpoint.dense(name, to_jax_dtype(dtype))
             state[dense_name] = torch.from_dlpack(values)

@@ -1,6 +1,6 @@
 """jaxq's ops for torch tensors. Each has the arguments of its namesake, and raises RuntimeError for a bad call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import torch
 
 import jaxq
 from torch_bridge.qtensor import QTensor
-from torch_bridge.wrapper import define_op
+from torch_bridge.wrapper import define_op, wrap
 
 Format = str | jaxq.Format
 Scale = torch.Tensor | float | None
@@ -34,6 +34,14 @@ def _autocast(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, torch.Tensor) and value.dtype in _WIDE_DTYPES else value
 
 
+def refuse_out_of_range(name: str, values: Any, least: int, most: int) -> None:
+    """Only where that needs no wait for a device."""
+    if not torch.compiler.is_compiling() and type(values) is torch.Tensor and values.is_cpu:
+        outside = values[(values.long() < least) | (values.long() > most)]
+        if len(outside):
+            raise RuntimeError(f"{name} holds {outside[0].item()}, but its values must be from {least} to {most}")
+
+
 _quantize = define_op("quantize", _seeded(jaxq.quantize), differentiable=False, row_arguments=1)
 _from_parts = define_op("from_parts", jaxq.QArray.from_parts, differentiable=False)
 _dequantize = define_op("dequantize", jaxq.dequantize, differentiable=False, row_arguments=1)
@@ -41,6 +49,10 @@ _fake_quantize = define_op("fake_quantize", _seeded(jaxq.fake_quantize), row_arg
 _amax = define_op("amax", jaxq.amax, differentiable=False, row_arguments=1)
 _linear = define_op("linear", jaxq.linear, row_arguments=1)
 _batched_linear = define_op("batched_linear", jaxq.batched_linear, row_arguments=1, row_rank=2)
+_grouped_linear = define_op("grouped_linear", jaxq.grouped_linear, row_arguments=1)
+_route = define_op("route", jaxq.route)
+_moe_combine = define_op("moe_combine", jaxq.moe_combine, row_arguments=3, row_rank=2)
+_markov_logits = define_op("markov_logits", jaxq.markov_logits, row_arguments=2)
 _lossless_twin = define_op("lossless_twin", jaxq.lossless_twin, differentiable=False)
 _act_qdq = define_op("act_qdq", jaxq.act_qdq, row_arguments=1)
 _swiglu_qdq = define_op("swiglu_qdq", jaxq.swiglu_qdq, row_arguments=3)
@@ -122,6 +134,64 @@ def batched_linear(
 ) -> Any:
     """`jaxq.batched_linear`."""
     return _batched_linear(x, w, out_dtype=out_dtype, out_format=out_format, backend=backend)
+
+
+def grouped_linear(
+    x: torch.Tensor | QTensor,
+    w: torch.Tensor | QTensor,
+    group_sizes: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    act_format: Format | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`jaxq.grouped_linear`. Sizes are checked on the CPU."""
+    if isinstance(x, (torch.Tensor, QTensor)) and isinstance(group_sizes, torch.Tensor) and group_sizes.is_cpu:
+        refuse_out_of_range("group_sizes", group_sizes, 0, x.shape[0])
+        refuse_out_of_range("the sum of group_sizes", group_sizes.sum(), 0, x.shape[0])
+    return _grouped_linear(x, w, group_sizes, bias, act_format=act_format, out_dtype=out_dtype, backend=backend)
+
+
+def route(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    top_k: int,
+    variant: str | jaxq.ExpertVariant = "swiglu",
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`jaxq.route`."""
+    return _route(x, weight, bias, top_k=top_k, variant=variant)
+
+
+def moe_combine(
+    parts: torch.Tensor, shared: torch.Tensor | None, ids: torch.Tensor, *, backend: str | None = None
+) -> torch.Tensor:
+    """`jaxq.moe_combine`."""
+    return _moe_combine(parts, shared, ids, backend=backend)
+
+
+def markov_logits(
+    base: torch.Tensor,
+    prev: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    cache: jaxq.MarkovCache | None = None,
+    *,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`jaxq.markov_logits`. Tokens are checked on the CPU."""
+    refuse_out_of_range("prev", prev, 0, len(w1) - 1)
+    return _markov_logits(base, prev, w1, w2, cache, backend=backend)
+
+
+def markov_cache(
+    w1: torch.Tensor, w2: torch.Tensor, tokens: Iterable[int], *, backend: str | None = None
+) -> jaxq.MarkovCache:
+    """`jaxq.markov_cache`."""
+    listed = list(tokens)
+    return wrap(lambda w1, w2: jaxq.markov_cache(w1, w2, listed, backend=backend))(w1.detach(), w2.detach())
 
 
 def lossless_twin(

@@ -14,6 +14,7 @@ import torch_bridge
 from tests.bridge.support import assert_same, from_numpy, to_numpy
 from tests.core.checkpoint import files
 from tests.oracle import F32
+from tests.support import normal
 from torch_bridge.compat import dspark
 
 pytestmark = pytest.mark.filterwarnings(
@@ -154,26 +155,26 @@ def test_load_model_uses_static_activation_scales(device, tmp_path):
     assert_same(layer(x), layer(100 * x))  # Both saturate.
 
 
-def test_gpt_oss_experts_are_decoded_as_transformers_decodes_them(tmp_path):
+def test_gpt_oss_runs_packed_and_agrees_with_transformers(tmp_path, device):
     torch.manual_seed(0)
     config = transformers.GptOssConfig(
-        **SIZES, num_local_experts=2, num_experts_per_tok=1, num_key_value_heads=1, head_dim=16
+        **SIZES, num_local_experts=4, num_experts_per_tok=2, num_key_value_heads=1, head_dim=16
     )
     tensors = {
         name: to_numpy(value) for name, value in transformers.GptOssForCausalLM(config).bfloat16().state_dict().items()
     }
     for name in [each for each in tensors if each.endswith("_proj")]:
-        q = jaxq.quantize(tensors.pop(name).swapaxes(1, 2), "mxfp4")
+        q = jaxq.quantize(16 * tensors.pop(name).swapaxes(1, 2), "mxfp4")  # So large that the clamps matter.
+        tensors[f"{name}_bias"] = normal(q.shape[:2])
         tensors |= {f"{name}_blocks": q.codes.reshape(*q.scales.shape, 16), f"{name}_scales": q.scales.view(np.uint8)}
     files.write_file(tmp_path / "model.safetensors", tensors)
     (tmp_path / "config.json").write_text(
         json.dumps(config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}})
     )
-    with pytest.warns(UserWarning, match="2 weights.*decoded"):
-        loaded = torch_bridge.load_model(tmp_path, dtype=torch.float32)
-    want = in_transformers(tmp_path, transformers.Mxfp4Config(dequantize=True))
-    for name, value in want.state_dict().items():
-        assert_same(loaded.state_dict()[name], value.float())
+    loaded = torch_bridge.load_model(tmp_path, dtype=torch.float32, device=device)
+    assert loaded.model.layers[0].mlp.experts.gate_up.codes.dtype == torch.uint8
+    want, tokens = in_transformers(tmp_path, transformers.Mxfp4Config(dequantize=True)).float(), torch.arange(9)[None]
+    torch.testing.assert_close(loaded(tokens.to(device)).logits.cpu(), want(tokens).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import jaxq
 from torch_bridge import ops
-from torch_bridge.compat.dspark.official import LoadStats, OfficialShards
+from torch_bridge.compat.dspark.official import LoadStats, OfficialShards, refuse_extreme_scales
 from torch_bridge.qtensor import QTensor
 
 _FORMAT = jaxq.get_format("fp8_32x32")
@@ -87,8 +87,7 @@ def load_dense(
     scales = shards.get(
         f"{name}.scale", *(window and (window[0] // _BLOCK, window[1] // _BLOCK) for window in (rows, cols))
     ).to(device)
-    if ((scales == 0) | (scales == 255)).any():
-        raise RuntimeError(f"{name}.scale holds a byte of 0 or 255, which the official files never do")
+    refuse_extreme_scales(name, scales)
     if ((codes & 0x7F) == 0x7F).any():
         raise (RuntimeError if kind == "fp8" else ValueError)(f"{name}.weight holds a NaN code")
     sc = (scales.int() << 23).view(torch.float32)
@@ -99,7 +98,7 @@ def load_dense(
     )
     stats.tensors += 2
     stats.bytes_read += codes.nbytes + scales.nbytes
-    stats.seconds += time.perf_counter() - start
+    stats.finish(start, [device])
     return dense
 
 

@@ -4,7 +4,8 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,18 @@ class LoadStats:
     verified_sample: int = 0
     peak_alloc: dict[Any, int] = dataclasses.field(default_factory=dict)
     peak_reserved: dict[Any, int] = dataclasses.field(default_factory=dict)
+
+    def finish(self, start: float, devices: Iterable[torch.device | str]) -> None:
+        """Counts a load that began at this `time.perf_counter()`."""
+        self.seconds += time.perf_counter() - start
+        for device in (each for each in map(torch.device, devices) if each.type == "cuda"):
+            self.peak_alloc[str(device)] = torch.cuda.max_memory_allocated(device)
+            self.peak_reserved[str(device)] = torch.cuda.max_memory_reserved(device)
+
+
+def refuse_extreme_scales(name: str, scales: torch.Tensor) -> None:
+    if ((scales == 0) | (scales == 255)).any():
+        raise RuntimeError(f"{name}.scale holds a byte of 0 or 255, which the official files never do")
 
 
 class OfficialShards:
