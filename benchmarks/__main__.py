@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import bridge, checkpoint, decode, matmul, memory_bound, packed, report
+from benchmarks import bridge, checkpoint, decode, experts, matmul, memory_bound, packed, report
 from benchmarks.measurement import Count, Row, ceilings
 
 # The bridge comes first, since the profiler slows launches ever after.
@@ -23,6 +23,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "memory": memory_bound.measure,
     "packed": packed.measure,
     "decode": decode.measure,
+    "experts": experts.measure,
     "upload": checkpoint.measure_uploads,
     "checkpoint": checkpoint.measure,
 }

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import bridge, checkpoint, decode, matmul, memory_bound, packed
+from benchmarks import bridge, checkpoint, decode, experts, matmul, memory_bound, packed
 from benchmarks.measurement import ROUNDS, Count, Row
 
 _METHOD = f"""\
@@ -23,7 +23,9 @@ output once. For a product that its arithmetic limits, it compares with `torch._
 accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16. torch's block-scaled product is
 given its scales in its own layout.
 
-A whole model's step is a CUDA graph on both sides, timed with events so that the gaps between kernels count.
+A model's step, and an expert layer, is a CUDA graph on both sides, timed with events so that the gaps between kernels
+count. The layer on `torch._grouped_mm` goes through `torch.compile`, and does not round its activations to FP8. XLA's
+`ragged_dot` multiplies every row by every expert, so it is timed for few tokens only.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
@@ -87,6 +89,10 @@ TARGETS = {
     packed.TWIN_4: Target(_SPEEDUP, _mean_speedup, 1.4),
     decode.FP8: Target("least speed over the peer's", _least_speedup, 1.25),
     decode.FP4: Target("least speed over the peer's", _least_speedup, 1.45),
+    experts.FEW: Target(_SPEEDUP, _mean_speedup, 2.6),
+    experts.MANY: Target("least speed over the peer's", _least_speedup, 0.8),
+    experts.FP8: Target("least speed over the peer's", _least_speedup, 1.3),
+    experts.MARKOV: Target("least share of copy bandwidth", _least_share, 0.7),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),

@@ -1,0 +1,129 @@
+"""Whole expert layers, against the same layer on torch's grouped bf16 product; and the Markov head."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import Tensor
+
+import jaxq
+import torch_bridge
+from benchmarks.clock import capture, race, race_graphs
+from benchmarks.measurement import ROUNDS, Rotation, Row, ceilings, randn, require
+
+FEW, MANY, FP8 = "MXFP4 experts, 1 to 32 tokens", "MXFP4 experts, 8192 tokens", "block FP8 experts, 8192 tokens"
+RAGGED, MARKOV = "MXFP4 experts, beside ragged_dot", "markov_logits"
+_TOKENS = (1, 8, 32, 8192)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    variant: str
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    has_biases: bool
+
+
+_MODELS = (Model("deepseek_v41", 128, 3, 5120, 2304, False), Model("gpt_oss", 32, 4, 2880, 2880, True))
+
+
+def measure() -> Iterator[Row]:
+    yield from _markov()
+    for model in _MODELS:
+        torch.compiler.reset()
+        yield from _layers(model)
+        torch.cuda.empty_cache()
+
+
+def _layers(model: Model) -> Iterator[Row]:
+    variant, count = jaxq.get_variant(model.variant), model.experts
+    shapes = (model.width, model.hidden), (model.width, model.hidden), (model.hidden, model.width)
+    # Weights that MXFP4 holds exactly, so that both sides compute the same.
+    weights = [
+        torch.stack([torch_bridge.fake_quantize(randn(n, k) * k**-0.5, "mxfp4") for _ in range(count)])
+        for n, k in shapes
+    ]
+    biases: Any = [randn(count, n) / 8 for n, _ in shapes] if model.has_biases else None
+    ours = {
+        format: torch_bridge.Experts(
+            *(torch_bridge.quantize(w, format) for w in weights), variant=variant, biases=biases, act_format=act_format
+        ).requires_grad_(False)
+        for format, act_format in (("mxfp4", None), ("fp8_128x128", "fp8_1x128"))
+    }
+    dense = torch.cat(weights[:2], 1), weights[2], biases and torch.cat(biases[:2], 1), biases and biases[2]
+    del weights
+    peer = torch.compile(_on_grouped_mm, fullgraph=True, dynamic=False)
+    for tokens in _TOKENS:
+        scores, ids = torch.rand(tokens, count, device="cuda").topk(model.top_k)
+        inputs, work = (randn(tokens, model.hidden), ids, scores), f"{model.variant}, {tokens} tokens"
+        peer_graph, want = capture(functools.partial(peer, variant, *dense, *inputs))
+        groups = {"mxfp4": FEW} if tokens <= 32 else {"mxfp4": MANY, "fp8_128x128": FP8}
+        graphs = {format: capture(functools.partial(ours[format], *inputs)) for format in groups}
+        for _, got in graphs.values():  # FP8 activations cost about 5%.
+            require((got - want).float().norm() <= 0.1 * want.float().norm(), work)
+        times = race_graphs({"peer": peer_graph} | {format: graph for format, (graph, _) in graphs.items()}, ROUNDS)
+        yield from (Row(group, work, times[format], "_grouped_mm", times["peer"]) for format, group in groups.items())
+        if tokens <= 32:  # XLA multiplies every row by every expert.
+            arrays = jax.tree.map(torch_bridge.to_jax, (*dense, inputs[0], ids.int(), scores))
+            ragged = functools.partial(_on_ragged_dot, variant, *arrays)
+            require((torch_bridge.to_torch(ragged()) - want).float().norm() <= 0.02 * want.float().norm(), work)
+            times = race({"ours": graphs["mxfp4"][0].replay, "peer": ragged}, ROUNDS)
+            yield Row(RAGGED, work, times["ours"], "ragged_dot", times["peer"])
+
+
+def _on_grouped_mm(variant: jaxq.ExpertVariant, *tensors: Any) -> Tensor:
+    gate_up, down, gate_up_bias, down_bias, x, ids, weights = tensors
+    experts, order = ids.flatten().sort()
+    ends = (experts[:, None] <= torch.arange(len(down), device=x.device)).sum(0, dtype=torch.int32)
+
+    def product(rows: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        y = torch._grouped_mm(rows, w.mT, ends).float()
+        return y if bias is None else y + bias[experts]
+
+    gate, up = product(x[order // ids.shape[1]], gate_up, gate_up_bias).chunk(2, 1)
+    limit = variant.limit or torch.inf
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    parts = product((gate * torch.sigmoid(variant.slope * gate) * (up + variant.offset)).bfloat16(), down, down_bias)
+    positions = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return (parts[positions.view_as(ids)] * weights[..., None]).sum(1).bfloat16()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_ragged_dot(variant: jaxq.ExpertVariant, *arrays: Any) -> jax.Array:
+    gate_up, down, gate_up_bias, down_bias, x, ids, weights = arrays
+    order = jnp.argsort(ids.ravel())
+    experts, sizes = ids.ravel()[order], jnp.bincount(ids.ravel(), length=len(down))
+    along_k = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), (0,), (0,))
+
+    def product(rows: jax.Array, w: jax.Array, bias: jax.Array | None) -> jax.Array:
+        y = jax.lax.ragged_dot_general(rows, w, sizes, along_k).astype(jnp.float32)
+        return y if bias is None else y + bias[experts]
+
+    gate, up = jnp.split(product(x[order // ids.shape[1]], gate_up, gate_up_bias), 2, 1)
+    limit = variant.limit or jnp.inf
+    gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+    parts = product(
+        (gate * jax.nn.sigmoid(variant.slope * gate) * (up + variant.offset)).astype(x.dtype), down, down_bias
+    )
+    return (parts[jnp.argsort(order).reshape(ids.shape)] * weights[..., None]).sum(1).astype(x.dtype)
+
+
+def _markov(vocabulary: int = 129280, rank: int = 256) -> Iterator[Row]:
+    def peer(base: Tensor, prev: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+        return base + torch.mm(w1[prev], w2.T, out_dtype=torch.float32)
+
+    for rows in (1, 5, 16):
+        prev = torch.randint(vocabulary, (rows,), device="cuda", dtype=torch.int32)
+        tensors = randn(rows, vocabulary).float(), prev, randn(vocabulary, rank), randn(vocabulary, rank)
+        inputs, want = Rotation(*tensors), peer(*tensors)
+        ours = inputs.in_jax(jax.jit(jaxq.markov_logits))
+        require((torch_bridge.to_torch(ours()) - want).abs().max() <= 1e-5 * want.abs().max(), MARKOV)
+        times = race({"ours": ours, "peer": inputs.in_torch(peer)}, ROUNDS)
+        at_best = (2 * want.nbytes + tensors[3].nbytes) / ceilings().bytes_per_us
+        yield Row(MARKOV, f"{rows} rows", times["ours"], "torch", times["peer"], at_best)
