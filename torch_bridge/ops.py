@@ -50,7 +50,7 @@ _amax = define_op("amax", jaxq.amax, differentiable=False, row_arguments=1)
 _linear = define_op("linear", jaxq.linear, row_arguments=1)
 _batched_linear = define_op("batched_linear", jaxq.batched_linear, row_arguments=1, row_rank=2)
 _grouped_linear = define_op("grouped_linear", jaxq.grouped_linear, row_arguments=1)
-_route = define_op("route", jaxq.route)
+_route = define_op("route", jaxq.route, row_arguments=1)
 _moe_combine = define_op("moe_combine", jaxq.moe_combine, row_arguments=3, row_rank=2)
 _markov_logits = define_op("markov_logits", jaxq.markov_logits, row_arguments=2)
 _lossless_twin = define_op("lossless_twin", jaxq.lossless_twin, differentiable=False)
@@ -168,7 +168,8 @@ def route(
 def moe_combine(
     parts: torch.Tensor, shared: torch.Tensor | None, ids: torch.Tensor, *, backend: str | None = None
 ) -> torch.Tensor:
-    """`jaxq.moe_combine`."""
+    """`jaxq.moe_combine`. Ids are checked on the CPU."""
+    refuse_out_of_range("ids", ids, -1, 2**31 - 1)
     return _moe_combine(parts, shared, ids, backend=backend)
 
 

@@ -1,5 +1,6 @@
 """`load_experts`."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxq.reference.variants import VARIANTS, ExpertVariant, get_variant
 
 _INTERLEAVED = (("gate_up_proj", "down_proj"), ("mlp1", "mlp2"))
 _SEPARATE = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # Gate, up and down.
+_PLAIN_SWIGLU = {"swiglu_limit": 0, "hidden_act": "silu", "scoring_func": "softmax", "routed_scaling_factor": 1}
 
 
 def load_experts(
@@ -27,12 +29,15 @@ def load_experts(
         checkpoint: From `jaxq.load`.
         module: Such as "model.layers.0.mlp.experts", "mtp.0.ffn.experts" or "block.0.mlp".
         variant: By default "gpt_oss" for gpt-oss's names, "deepseek_v41" for a file with FP8 in 32x32 blocks, and
-            "swiglu" for any other whose config has no `swiglu_limit`.
+            "swiglu" for any other whose config agrees with that.
         act_format: As for `Experts`.
     """
     for names in _INTERLEAVED:
         if f"{module}.{names[0]}.weight" in checkpoint:
-            return _interleaved(checkpoint, module, names, _variant(variant or "gpt_oss", act_format))
+            gpt_oss = VARIANTS["gpt_oss"]._replace(
+                limit=checkpoint.config.get("swiglu_limit", VARIANTS["gpt_oss"].limit)
+            )
+            return _interleaved(checkpoint, module, names, _variant(variant or gpt_oss, act_format))
     projections = next((names for names in _SEPARATE if f"{module}.0.{names[0]}.weight" in checkpoint), None)
     if projections is None:
         wanted = [f"{names[0]}.weight" for names in _INTERLEAVED] + [f"0.{names[0]}.weight" for names in _SEPARATE]
@@ -50,8 +55,10 @@ def load_experts(
         name.removeprefix(f"{module}.").partition(".")[0] for name in checkpoint if name.startswith(f"{module}.")
     )
     count = 1 + max(int(number) for number in numbers if number.isdecimal())
-    beside = f"{module.rpartition('.')[0]}.shared_experts"
-    shared = read([beside], None) if f"{beside}.{projections[0]}.weight" in checkpoint else None
+    beside = "".join(module.rpartition(".")[:2]) + "shared_expert"
+    shared = read([f"{beside}s"], None) if f"{beside}s.{projections[0]}.weight" in checkpoint else None
+    if f"{beside}.{projections[0]}.weight" in checkpoint:
+        warnings.warn(f"{beside} is left out, since it has a gate of its own; add its result yourself", stacklevel=2)
     return read([f"{module}.{number}" for number in range(min(count, len(checkpoint)))], shared)
 
 
@@ -63,10 +70,9 @@ def _variant(variant: str | ExpertVariant, act_format: str | Format | None) -> E
 def _default_variant(checkpoint: Checkpoint) -> str:
     if get_format("fp8_32x32") in checkpoint.formats:
         return "deepseek_v41"
-    if checkpoint.config.get("swiglu_limit"):
-        raise CheckpointError(
-            f"{checkpoint.folder} has a swiglu_limit, and is of no variant among {', '.join(VARIANTS)}; pass a variant"
-        )
+    for key, plain in _PLAIN_SWIGLU.items():
+        if (value := checkpoint.config.get(key)) not in (None, plain):
+            raise CheckpointError(f"{checkpoint.folder} has a {key} of {value!r}, unlike 'swiglu'; pass a variant")
     return "swiglu"
 
 

@@ -29,12 +29,12 @@ def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, m
 
 def integers(name: str, value: Any, least: int, most: int) -> jax.Array:
     """Any integer type. The range is checked unless the values are traced."""
-    if not isinstance(value, jax.Array | np.ndarray):
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} is {value.dtype}, but must hold integers; convert it first")
     if not isinstance(value, jax.core.Tracer) and value.size:
-        seen = np.asarray(value)
+        seen: Any = np.asarray(value)
         if (outside := seen[(seen < least) | (seen > most)]).size:
             raise ValueError(f"{name} holds {outside[0]}, but its values must be from {least} to {most}")
     return jnp.asarray(value)

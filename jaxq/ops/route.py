@@ -56,5 +56,6 @@ def _route(
         best, ids = lax.top_k(logits + shift, top_k)
         return ids, jax.nn.softmax(best) * variant.route_scale
     _, ids = lax.top_k(jnp.sqrt(jax.nn.softplus(lax.stop_gradient(logits))) + shift, top_k)
-    scores = jnp.sqrt(jax.nn.softplus(jnp.take_along_axis(logits, ids, -1)))
+    squares = jax.nn.softplus(jnp.take_along_axis(logits, ids, -1))
+    scores = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))  # No infinite slope at 0.
     return ids, scores / (scores.sum(-1, keepdims=True) + 1e-20) * variant.route_scale

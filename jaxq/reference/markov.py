@@ -13,17 +13,18 @@ def markov_logits(
 ) -> jax.Array:
     """f32 [B, Vr], with [B], [V, rank] and [Vr, rank]. A token that is out of range adds nothing."""
     tokens, wide = sort_keys(prev, len(w1)), w2.astype(F32)
-
-    def row(embedding: jax.Array) -> jax.Array:
-        return jnp.matmul(wide, embedding.astype(F32), precision=lax.Precision.HIGHEST)
-
-    # Row by row, and behind barriers, so that the order of a sum cannot depend on the batch.
-    embeddings = w1.at[tokens].get(mode="fill", fill_value=0)
-    bias = lax.map(lambda each: lax.optimization_barrier(row(lax.optimization_barrier(each))), embeddings)
+    bias = lax.map(lambda embedding: _row(wide, embedding), w1.at[tokens].get(mode="fill", fill_value=0))
     if cache is not None:
         slots = cache[0].at[tokens].get(mode="fill", fill_value=-1)
         bias = jnp.where(slots[:, None] >= 0, cache[1].at[slots].get(mode="clip"), bias)
     return base + bias
+
+
+@jax.custom_batching.sequential_vmap
+def _row(w2: jax.Array, embedding: jax.Array) -> jax.Array:
+    """One at a time, and behind barriers, so that the order of a sum cannot depend on the batch."""
+    embedding = lax.optimization_barrier(embedding).astype(F32)
+    return lax.optimization_barrier(jnp.matmul(w2, embedding, precision=lax.Precision.HIGHEST))
 
 
 def smooth_markov_logits(base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array) -> jax.Array:

@@ -92,6 +92,11 @@ def multiples():
     return jaxq.Experts(64 * ones, ones / 64, np.array([10, 20, 30], F32)[:, None, None])
 
 
+def test_a_top_k_that_is_no_power_of_two(backend):
+    ids, weights = np.array([[2, 0, 1]]), np.array([[1, 2, 4]], F32)
+    assert jaxq.moe(np.ones((1, 1), F32), multiples(), ids, weights, backend=backend).item() == 130
+
+
 def test_ids_that_name_no_expert(backend):
     x, weights = np.ones((4, 1), F32), np.array([[np.nan], [1], [1], [1]], F32)
     layer = jax.jit(lambda x, ids: jaxq.moe(x, multiples(), ids, weights, backend=backend)[:, 0])
@@ -176,6 +181,13 @@ def test_routers(variant):
     np.testing.assert_allclose(weights, total * chosen / chosen.sum(1, keepdims=True), rtol=2e-5)
 
 
+def test_a_score_that_underflows_has_a_gradient():
+    def first(x):
+        return jaxq.route(x, np.array([[1], [-1]], F32), top_k=2, variant="deepseek_v41")[1][0]
+
+    assert jax.grad(first)(np.array([200], F32)) == pytest.approx(0, abs=1e-6)
+
+
 def test_markov_logits_and_their_cache(backend):
     w1, w2, base = normal((700, 256)), normal((260, 256), seed=1), normal((19, 260), F32, seed=2)
     prev = np.array([5, 699, 17, 0, *[5] * 15])
@@ -186,6 +198,7 @@ def test_markov_logits_and_their_cache(backend):
     assert cache.rows.shape == (2, 260)
     assert_same_bits(logits(base, prev, w1, w2, cache), missed)
     assert_same_bits(logits(base[0], prev[:1].reshape(()), w1, np.zeros_like(w2), cache), missed[0])
+    assert_same_bits(jax.vmap(lambda base, prev: logits(base, prev, w1, w2))(base, prev.astype(np.int32)), missed)
     assert_same_bits(jax.jit(logits)(base[:2], np.array([-1, 700], np.int32), w1, w2, cache), base[:2])
 
 
@@ -205,3 +218,17 @@ def test_deepseeks_layer_from_a_checkpoint(tmp_path):
     tensors = {name: value for name, value in tensors.items() if ".experts.4." not in name}
     with pytest.raises(jaxq.CheckpointError, match=r"lacks 'mtp\.0\.ffn\.experts\.4\.w1"):
         jaxq.load_experts(jaxq.load(files.write_folder(tmp_path, tensors, settings)), "mtp.0.ffn.experts")
+
+
+def test_a_layer_that_no_variant_describes_is_not_guessed(tmp_path):
+    names = ("gate_proj", "up_proj", "down_proj")
+    tensors = {
+        f"{module}.{name}.weight": w[0]
+        for module in ("experts.0", "shared_expert")
+        for name, w in zip(names, matrices(1, None), strict=True)
+    }
+    jaxq.save(tensors, tmp_path, config={"scoring_func": "sigmoid"})
+    with pytest.raises(jaxq.CheckpointError, match=r"scoring_func.*pass a variant"):
+        jaxq.load_experts(jaxq.load(tmp_path), "experts")
+    with pytest.warns(UserWarning, match="shared_expert is left out"):
+        assert jaxq.load_experts(jaxq.load(tmp_path), "experts", variant="swiglu").shared is None

@@ -58,6 +58,7 @@ def sort_slots(
             places = load(given.at[own], is_own)
 
         is_placed = is_own & (places >= 0)
+        places = jnp.where(is_placed, places, ids.size)  # The interpreter writes masked lanes back, over real ones.
 
         @pl.when(part < parts)
         def _() -> None:

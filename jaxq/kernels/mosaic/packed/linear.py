@@ -37,7 +37,9 @@ def cannot_run(x: Operand, w: Operand, *_args: Any, device: Device, **_options: 
     if isinstance(x, QArray):
         blocks = (x.format, (1, CHUNK)), (format, (CHUNK, CHUNK))
         if not all(each.block == block and each.element != E2M1 and not each.two_level for each, block in blocks):
-            return "needs bf16 activations, or both operands in FP8, scaled per tensor or per row or 1x128 by 128x128"
+            return (
+                "needs bf16 activations, or FP8 in 1x128 by 128x128 blocks, or one FP8 matrix scaled by tensor or row"
+            )
     elif x.dtype != BF16:
         return f"needs bf16 or FP8 activations, not {x.dtype}"
     elif format.scale_dtype == F32 and (width not in (None, CHUNK) or format.element == E2M1):
