@@ -176,7 +176,11 @@ def _sum_accurately(ring: Ring, multiply: Multiply, tile: Tiling, first: jax.Arr
             parts = [chunk[...] for chunk in chunks]
             if slab == tile.slabs - 1:
                 ring.release(step)
-            return functools.reduce(jnp.add, parts, sums[slab])
+                return functools.reduce(jnp.add, parts, sums[slab])
+            total = lax.optimization_barrier(functools.reduce(jnp.add, parts, sums[slab]))
+            # A branch that is never taken. Without it, ptxas may start the next slab beside this one, and spill.
+            pl.when(lax.optimization_barrier(step) < 0)(lambda: plgpu.barrier_wait(ring.filled.at[0]))
+            return total
 
         return [pl.run_scoped(functools.partial(add_slab, slab), *accumulators) for slab in range(tile.slabs)]
 
