@@ -13,8 +13,8 @@ import typer
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import bridge, checkpoint, decode, experts, matmul, memory_bound, packed, report
-from benchmarks.measurement import Count, Row, ceilings
+from benchmarks import bridge, checkpoint, convergence, decode, experts, matmul, memory_bound, packed, report, training
+from benchmarks.measurement import Count, Curve, Row, ceilings
 
 # The bridge comes first, since the profiler slows launches ever after.
 SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
@@ -24,6 +24,8 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "packed": packed.measure,
     "decode": decode.measure,
     "experts": experts.measure,
+    "training": training.measure,
+    "convergence": convergence.measure,
     "upload": checkpoint.measure_uploads,
     "checkpoint": checkpoint.measure,
 }
@@ -48,6 +50,9 @@ def main(
         results[suite] = {"machine": _machine(suite), "rows": rows}
         output.write_text(json.dumps(results, indent=1) + "\n")
     page = report.render(results)
+    if "convergence" in results:
+        curves = [Curve(**row) for row in results["convergence"]["rows"] if "points" in row]
+        convergence.plot(curves, output.with_name("training.png"))
     output.with_suffix(".md").write_text(page)
     Console().print(Markdown(page))
 

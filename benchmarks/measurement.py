@@ -49,6 +49,13 @@ class Count:
 
 
 @dataclasses.dataclass(frozen=True)
+class Curve(Count):
+    """A figure, and the way there."""
+
+    points: list[float]
+
+
+@dataclasses.dataclass(frozen=True)
 class Ceilings:
     bytes_per_us: float
     fp8_flops_per_us: float

@@ -5,8 +5,9 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import bridge, checkpoint, decode, experts, matmul, memory_bound, packed
-from benchmarks.measurement import ROUNDS, Count, Row
+from benchmarks import bridge, checkpoint, convergence, decode, experts, matmul, memory_bound, packed, training
+from benchmarks.convergence import SIZE
+from benchmarks.measurement import ROUNDS, Count, Curve, Row
 
 _METHOD = f"""\
 # Benchmarks
@@ -26,6 +27,11 @@ given its scales in its own layout.
 A model's step, and an expert layer, is a CUDA graph on both sides, timed with events so that the gaps between kernels
 count. The layer on `torch._grouped_mm` goes through `torch.compile`, and does not round its activations to FP8. XLA's
 `ragged_dot` multiplies every row by every expert, so it is timed for few tokens only.
+
+Training is one layer's three products with their casts, as one compiled function on each side, with accurate
+accumulation. Losses are in nats per byte, from one run of each recipe with the same start and batches:
+{SIZE.steps} steps of {SIZE.batch * SIZE.context} bytes through {SIZE.layers} layers of width {SIZE.width}. The text is
+Python's language reference, of which a tenth is held out.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
@@ -93,6 +99,12 @@ TARGETS = {
     experts.MANY: Target("least speed over the peer's", _least_speedup, 0.8),
     experts.FP8: Target("least speed over the peer's", _least_speedup, 1.3),
     experts.MARKOV: Target("least share of copy bandwidth", _least_share, 0.7),
+    training.COMPILED: Target("least speed over the peer's", _least_speedup, 0.95),
+    training.GROUPS["fp8"]: Target("least speed over the peer's", _least_speedup, 1.45),
+    training.GROUPS["fp8_row"]: Target("least speed over the peer's", _least_speedup, 1.2),
+    training.GROUPS["fp8_block"]: Target("least speed over the peer's", _least_speedup, 1.2),
+    convergence.FP8: Target("largest, over bf16's", _largest, 1.01, is_upper_bound=True),
+    convergence.FP4: Target("over that of quantizing afterwards", _largest, 1, is_upper_bound=True),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),
@@ -107,7 +119,8 @@ def render(results: dict[str, Any]) -> str:
     groups: dict[str, list[Any]] = {}
     for suite in results.values():
         for row in suite["rows"]:
-            groups.setdefault(row["group"], []).append(Count(**row) if "value" in row else Row(**row))
+            kind = Curve if "points" in row else Count if "value" in row else Row
+            groups.setdefault(row["group"], []).append(kind(**row))
     machines = _table(["suite", "measured on"], ([name, suite["machine"]] for name, suite in results.items()))
     sections = [_METHOD, machines, "## Targets\n"]
     sections.append(
@@ -123,7 +136,7 @@ def render(results: dict[str, Any]) -> str:
 
 def _details(rows: Sequence[Any]) -> str:
     if isinstance(rows[0], Count):
-        return _table(["count", "measured"], ([count.work, f"{count.value:.3g}"] for count in rows))
+        return _table(["count", "measured"], ([count.work, f"{count.value:.4g}"] for count in rows))
     header = ["work", "jaxq, us", f"{rows[0].peer}, us", "speed ratio", "of ceiling"][: 5 if rows[0].ceiling_us else 4]
     cells = (
         [row.work, f"{row.ours_us:.1f}", f"{row.peer_us:.1f}", f"{row.speedup:.2f}", f"{row.share:.2f}"] for row in rows

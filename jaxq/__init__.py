@@ -1,6 +1,9 @@
 """FP8 and FP4 for JAX."""
 
-from jaxq import tile
+import importlib
+from types import ModuleType
+
+from jaxq import tile, training
 from jaxq.checkpoint.conversion import quantize_weights
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.experts import load_experts
@@ -10,6 +13,7 @@ from jaxq.checkpoint.writer import save
 from jaxq.formats.format import Format, format_names, get_format
 from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
+from jaxq.names import is_skipped
 from jaxq.ops.act_qdq import act_qdq
 from jaxq.ops.amax import amax
 from jaxq.ops.batched_linear import batched_linear
@@ -49,6 +53,7 @@ __all__ = [
     "get_format",
     "get_variant",
     "grouped_linear",
+    "is_skipped",
     "linear",
     "load",
     "load_experts",
@@ -66,5 +71,12 @@ __all__ = [
     "swiglu_qdq",
     "swizzle_scales",
     "tile",
+    "training",
     "unswizzle_scales",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nnx":  # Flax is optional, and slow to import.
+        return importlib.import_module("jaxq.nnx")
+    raise AttributeError(f"module 'jaxq' has no attribute {name!r}")

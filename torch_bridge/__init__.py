@@ -5,7 +5,7 @@ from torch_bridge.executable import SlowPathWarning
 from torch_bridge.experts import Experts, moe, moe_slots
 from torch_bridge.layers import PackedWeight, QuantizedLinear
 from torch_bridge.loading import load_model
-from torch_bridge.models import linear_weight, quantize_model
+from torch_bridge.models import advance, export, linear_weight, quantize_model, train_model
 from torch_bridge.ops import (
     act_qdq,
     amax,
@@ -25,6 +25,7 @@ from torch_bridge.ops import (
     swiglu_qdq,
 )
 from torch_bridge.qtensor import QTensor
+from torch_bridge.training import TrainingLinear
 from torch_bridge.transfer import to_jax, to_torch
 from torch_bridge.wrapper import wrap
 
@@ -34,11 +35,14 @@ __all__ = [
     "QTensor",
     "QuantizedLinear",
     "SlowPathWarning",
+    "TrainingLinear",
     "act_qdq",
+    "advance",
     "amax",
     "batched_linear",
     "compat",
     "dequantize",
+    "export",
     "fake_quantize",
     "from_parts",
     "grouped_linear",
@@ -58,5 +62,6 @@ __all__ = [
     "swiglu_qdq",
     "to_jax",
     "to_torch",
+    "train_model",
     "wrap",
 ]

@@ -1,8 +1,7 @@
 """Converts a model's linear layers."""
 
-import fnmatch
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -10,6 +9,9 @@ from torch import nn
 import jaxq
 from torch_bridge import ops
 from torch_bridge.layers import PackedWeight, QuantizedLinear
+from torch_bridge.qtensor import QTensor
+from torch_bridge.training import TrainingLinear
+from torch_bridge.transfer import to_jax
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,6 +27,7 @@ def quantize_model(
 
     Args:
         model: Its `nn.Linear`s and transformers `Conv1D`s are converted. Subclasses, which may do more, are not.
+            A layer that was trained in this format keeps the weight that it was trained with.
         format: The weights' format. They stay packed.
         act_format: Quantizes each layer's input too.
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
@@ -33,20 +36,7 @@ def quantize_model(
         format, act_format = jaxq.get_format(format), None if act_format is None else jaxq.get_format(act_format)
     except (TypeError, ValueError) as error:
         raise RuntimeError(str(error)) from error
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    layers = {
-        name: module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if name
-        and linear_weight(module) is not None
-        and not any(fnmatch.fnmatchcase(f".{name}.", f"*.{each}.*") for each in patterns)
-    }
-    if not layers:
-        raise RuntimeError(
-            f"{type(model).__name__} holds no nn.Linear to quantize outside skip={patterns}; "
-            "a lone layer needs an nn.Sequential"
-        )
-
+    layers = _layers(model, skip)
     packed: dict[object, PackedWeight] = {}  # By parameter, so that tied weights stay tied.
     replacements: dict[nn.Module, QuantizedLinear] = {}
     for name, layer in layers.items():
@@ -54,7 +44,7 @@ def quantize_model(
         assert weight is not None
         if tie not in packed:
             try:
-                packed[tie] = PackedWeight(ops.quantize(weight, format))
+                packed[tie] = PackedWeight(_quantized(layer, weight, format))
             except RuntimeError as error:
                 raise RuntimeError(f"cannot quantize {name}.weight: {error}") from error
         replacements[layer] = QuantizedLinear(packed[tie], layer.bias, weight.dtype, act_format).train(layer.training)
@@ -63,10 +53,75 @@ def quantize_model(
     return model
 
 
+def train_model(model: Model, recipe: str | jaxq.training.Recipe, *, skip: Iterable[str] = ("lm_head",)) -> Model:
+    """Replaces linear layers with `TrainingLinear`s, in place, and returns the model. Its parameters stay the same.
+
+    `skip` is `quantize_model`'s. With a recipe that has a history, call `advance` after each update.
+    """
+    try:
+        recipe = jaxq.training.get_recipe(recipe)
+    except (TypeError, ValueError) as error:
+        raise RuntimeError(str(error)) from error
+    layers = _layers(model, skip)
+    replacements = {
+        layer: TrainingLinear(layer.weight, layer.bias, recipe, linear_weight(layer) is not layer.weight)
+        for layer in layers.values()
+    }
+    for name, layer in layers.items():
+        model.set_submodule(name, replacements[layer].train(layer.training))
+    return model
+
+
+def advance(model: nn.Module) -> None:
+    """Ends a step of delayed scaling. With any other recipe it does nothing."""
+    for layer in model.modules():
+        if isinstance(layer, TrainingLinear):
+            layer.advance()
+
+
+def export(model: nn.Module) -> dict[str, Any]:
+    """A trained model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in]."""
+    tensors: dict[str, Any] = model.state_dict()
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, TrainingLinear):
+            tensors[f"{name}.weight"] = layer.quantized_weight()
+            tensors.pop(f"{name}.scaling", None)
+    # NumPy keeps 64-bit buffers as they are.
+    return {
+        name: value.numpy(force=True)
+        if isinstance(value, torch.Tensor) and value.itemsize == 8
+        else to_jax(value.to("cpu"))
+        for name, value in tensors.items()
+    }
+
+
 def linear_weight(module: nn.Module) -> torch.Tensor | None:
     """The [out, in] weight of a layer that `quantize_model` can convert, else None."""
     kind = type(module)
+    if isinstance(module, TrainingLinear):
+        return module.matrix()
     if kind is nn.Linear:
         return module.get_parameter("weight")
     is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")  # GPT-2's linear layer.
     return module.get_parameter("weight").T if is_conv1d else None
+
+
+def _layers(model: nn.Module, skip: Iterable[str]) -> dict[str, Any]:
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    layers = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name and linear_weight(module) is not None and not jaxq.is_skipped(name, patterns)
+    }
+    if not layers:
+        raise RuntimeError(
+            f"{type(model).__name__} holds no nn.Linear to convert outside skip={patterns}; "
+            "a lone layer needs an nn.Sequential"
+        )
+    return layers
+
+
+def _quantized(layer: nn.Module, weight: torch.Tensor, format: jaxq.Format) -> QTensor:
+    if isinstance(layer, TrainingLinear) and layer.recipe.weight == format:
+        return layer.quantized_weight()
+    return ops.quantize(weight, format)

@@ -1,6 +1,5 @@
 """`quantize_weights`."""
 
-import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from jaxq.checkpoint.fusion import fused_with
 from jaxq.formats.format import E4M3, WIDE_DTYPES, Format, get_format, largest
 from jaxq.formats.qarray import QArray
+from jaxq.names import is_skipped
 from jaxq.ops.amax import amax
 from jaxq.ops.quantize import quantize
 
@@ -73,7 +73,7 @@ def quantize_weights(
             and value.dtype in WIDE_DTYPES
             and value.shape[1] % group == 0
         )
-        return is_matrix and name.endswith(".weight") and not any(_matches(name, each) for each in patterns)
+        return is_matrix and name.endswith(".weight") and not is_skipped(name.removesuffix(".weight"), patterns)
 
     @functools.cache
     def largest_magnitude(name: str) -> np.float32:
@@ -88,9 +88,3 @@ def quantize_weights(
         return quantize(value, format, scale=scale if 0 < scale < np.inf else None)
 
     return LazyMapping(tensors, compute)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """A glob stays within as many parts as it has, so that `*norm*` does not reach from one module into another."""
-    parts, count = name.split(".")[:-1], pattern.count(".") + 1
-    return any(fnmatch.fnmatchcase(".".join(parts[start : start + count]), pattern) for start in range(len(parts)))

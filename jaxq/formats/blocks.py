@@ -107,7 +107,7 @@ def _encode(
         block_scales = scales.f32_scale(amax, format, primitives)
         scaled = primitives.divide_by_scale(values, block_scales, bounded=False)
     elif format.two_level:
-        block_scales = scales.e4m3_scale(amax, outer, format, primitives)
+        block_scales = scales.e4m3_scale(amax, outer, format, primitives, upwards=noise is not None)
         divisor = scales.multiplier(block_scales, outer, format, primitives)
         scaled = primitives.divide_by_scale(values, divisor, bounded=format.element != E2M1)
     else:  # This scale may not have seen the values, so it cannot carry their infinities.

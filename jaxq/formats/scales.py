@@ -72,14 +72,19 @@ def e8m0_reciprocal(scale: jax.Array) -> jax.Array:
     return nan_unless(byte != _E8M0_NAN, from_bits((2 * BIAS - byte) << FRACTION_BITS))
 
 
-def e4m3_scale(amax: jax.Array, global_scale: jax.Array, format: Format, primitives: Primitives) -> jax.Array:
-    """NVFP4's block scale, in ModelOpt's order of operations."""
+def e4m3_scale(
+    amax: jax.Array, global_scale: jax.Array, format: Format, primitives: Primitives, *, upwards: bool
+) -> jax.Array:
+    """NVFP4's block scale, in ModelOpt's order of operations. Rounded `upwards`, it clips nothing."""
     amax = _floored(amax, format)
     unit = primitives.multiply(jnp.full(global_scale.shape, largest(format.element), F32), global_scale)
     ideal = to_bits(primitives.divide_by_scale(from_bits(amax), unit, bounded=True))
     ideal = jnp.where(
         amax <= _largest_vanishing_dividend(unit), bits_of(1.0), jnp.maximum(ideal, bits_of(_SMALLEST_E4M3))
     )
+    if upwards:
+        dropped = FRACTION >> ml_dtypes.finfo(E4M3).nmant
+        ideal = (to_bits(jnp.ceil(from_bits(ideal) * (1 / _SMALLEST_E4M3)) * _SMALLEST_E4M3) + dropped) & ~dropped
     return primitives.narrow(nan_unless(amax < INFINITY, from_bits(ideal)), E4M3)
 
 

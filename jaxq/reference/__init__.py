@@ -3,6 +3,7 @@
 Kernels take the same arguments as the function of their name here.
 """
 
+from jaxq.reference.cast import cast, maxima
 from jaxq.reference.linear import linear
 from jaxq.reference.markov import markov_logits
 from jaxq.reference.moe import activate, combine, sort_slots
@@ -13,11 +14,13 @@ from jaxq.reference.swiglu import swiglu_qdq
 __all__ = [
     "activate",
     "amax",
+    "cast",
     "combine",
     "dequantize",
     "fake_quantize",
     "linear",
     "markov_logits",
+    "maxima",
     "outer_scale",
     "quantize",
     "rmsquant",

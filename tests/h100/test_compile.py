@@ -65,6 +65,7 @@ def test_rmsquant_uses_the_tensor_cores(shape):
     ("shape", "name", "out_dtype"),
     [
         ((8192, 8192, 8192), "fp8", BF16),
+        ((8192, 4096, 14336), "fp8_row", BF16),
         ((4096, 2112, 7168), "fp8", E4M3),
         ((4099, 4100, 1030), "fp8_row", F32),
         ((512, 4096, 4096), "fp8_row", BF16),
@@ -153,3 +154,17 @@ def test_markov_logits_use_the_tensor_cores():
     w, base = jax.ShapeDtypeStruct((129280, 256), BF16), jax.ShapeDtypeStruct((5, 129280), F32)
     cache = jaxq.MarkovCache(jax.ShapeDtypeStruct((129280,), "int32"), base)
     assert "mma" in kernels(jaxq.markov_logits, base, jax.ShapeDtypeStruct((5,), "int32"), w, w, cache)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_delayed", "fp8_row", "fp8_block"])
+def test_training_runs_three_products_on_the_fp8_cores(recipe):
+    def both_passes(x, w, g, scales):
+        options = {"recipe": recipe, "scales": scales if recipe == "fp8_delayed" else None}
+        y, saved = jaxq.training.forward(x, w, **options)
+        return y, jaxq.training.backward(saved, g, w_dtype=BF16, **options)[:2]
+
+    shapes = [jax.ShapeDtypeStruct(shape, BF16) for shape in ((8192, 4096), (14336, 4096), (8192, 14336))]
+    compiled = compile_for_h100(both_passes, *shapes, jax.ShapeDtypeStruct((3,), F32))
+    assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes
+    assert len(re.findall(r'custom_call_target="mosaic', compiled.hlo)) == 3
+    assert not re.search(r"\[\d{4,},\d{4,}\]\S* (fusion|copy|transpose)\(", compiled.hlo), "XLA makes a pass of its own"

@@ -83,10 +83,8 @@ def fp8_linear_backward_scaled(
     return dx, dw, db
 
 
-def _jax_quantized_product(
-    a: jax.Array, b: jax.Array, sx: jax.Array, sw: jax.Array, bias: jax.Array | None = None
-) -> jax.Array:
-    return jaxq.linear(a, jaxq.quantize(b, "fp8", scale=sw), bias, act_format="fp8", act_scale=sx)
+def _jax_quantized_product(a: jax.Array, b: jax.Array, sx: jax.Array, sw: jax.Array) -> jax.Array:
+    return jaxq.linear(a, jaxq.quantize(b, "fp8", scale=sw), act_format="fp8", act_scale=sx)
 
 
 def _jax_product(a: jax.Array, b: jax.Array, a_scale: jax.Array, b_scale: jax.Array, dtype: jnp.dtype) -> jax.Array:
@@ -98,7 +96,12 @@ def _jax_product(a: jax.Array, b: jax.Array, a_scale: jax.Array, b_scale: jax.Ar
 def _jax_forward(
     x: jax.Array, w: jax.Array, bias: jax.Array | None, sx: jax.Array, sw: jax.Array
 ) -> tuple[jax.Array, ...]:
-    return _jax_quantized_product(x, w, sx, sw, bias), jaxq.amax(x), jaxq.amax(w)
+    y, saved = jaxq.training.forward(x, w, bias, scales=_scales(sx, sw, sx), wants=(False, False))
+    return y, *saved.amaxes
+
+
+def _scales(*scales: jax.Array) -> jax.Array:
+    return jnp.stack([each.reshape(()) for each in scales])
 
 
 def _jax_backward(
@@ -112,15 +115,12 @@ def _jax_backward(
     wants_dw: bool,
     wants_db: bool,
 ) -> tuple[jax.Array, ...]:
-    def transposed(q: jaxq.QArray) -> jaxq.QArray:
-        return jax.tree.map(jnp.transpose, q)
-
-    g, rows = (jax.lax.collapse(each[None], 0, each.ndim) for each in (g, x))
-    qg, qx, qw = (jaxq.quantize(each, "fp8", scale=scale) for each, scale in ((g, sg), (rows, sx), (w, sw)))
-    dx = jaxq.linear(qg, transposed(qw)).reshape(x.shape) if wants_dx else jnp.zeros_like(x)
-    dw = jaxq.linear(transposed(qg), transposed(qx)) if wants_dw else jnp.zeros_like(w)
-    db = g.sum(0, jnp.float32).astype(g.dtype) if wants_db else jnp.zeros(0, g.dtype)
-    return dx, dw, db, jaxq.amax(g)
+    scales, g = _scales(sx, sw, sg), g.reshape(*x.shape[:-1], len(w))
+    _, saved = jaxq.training.forward(x, w, scales=scales, wants=(wants_dx, wants_dw))
+    dx, dw, db, amaxes = jaxq.training.backward(saved, g, w_dtype=w.dtype, scales=scales)
+    assert amaxes is not None
+    dx, dw = jnp.zeros_like(x) if dx is None else dx, jnp.zeros_like(w) if dw is None else dw
+    return dx, dw, db[: len(db) * wants_db].astype(g.dtype), amaxes[2]
 
 
 _quantized_product = define_op(

@@ -2,7 +2,7 @@
 
 from jaxq.kernels.device import Device
 from jaxq.kernels.kernel import Kernel
-from jaxq.kernels.triton import amax, markov, matmul, moe, quantize, rmsquant, swiglu
+from jaxq.kernels.triton import amax, cast, markov, matmul, moe, quantize, rmsquant, swiglu
 
 KERNELS = {
     "amax": Kernel(amax.amax),
@@ -10,6 +10,8 @@ KERNELS = {
     "quantize": Kernel(quantize.quantize, quantize.cannot_run),
     "dequantize": Kernel(quantize.dequantize, quantize.cannot_run),
     "fake_quantize": Kernel(quantize.fake_quantize, quantize.cannot_run),
+    "maxima": Kernel(cast.maxima),
+    "cast": Kernel(cast.cast, cast.cannot_run),
     "swiglu_qdq": Kernel(swiglu.swiglu_qdq),
     "rmsquant": Kernel(rmsquant.rmsquant, rmsquant.cannot_run),
     "linear": Kernel(matmul.linear, matmul.cannot_run),

@@ -1,0 +1,167 @@
+"""Flax NNX layers, and the conversion of whole models."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+try:
+    from flax import nnx
+except ImportError as error:
+    raise ImportError('jaxq.nnx needs Flax; pip install "jaxq[flax]"') from error
+
+from jaxq import training
+from jaxq.formats.format import Format, get_format
+from jaxq.formats.qarray import QArray
+from jaxq.names import is_skipped
+from jaxq.ops.linear import linear
+from jaxq.ops.quantize import quantize
+from jaxq.training import Recipe
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+class Linear(nnx.Linear):
+    """`nnx.Linear`, with its arguments and its [in, out] kernel, trained in a recipe.
+
+    The kernel is rounded from its own type, whatever `dtype` is.
+
+    Attributes:
+        scaling: None, or for a recipe with a history, its state.
+        rngs: None, or for a recipe that rounds stochastically, its own stream.
+    """
+
+    def __init__(self, *args: Any, recipe: str | Recipe = "fp8", rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(*args, rngs=rngs, **options)
+        recipe = training.get_recipe(recipe)
+        self._adopt(recipe, rngs.params() if recipe.stochastic else None)
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        x, bias = _inputs(self, inputs, self.kernel.dtype)
+        key = None if self.rngs is None else self.rngs()
+        y = training.linear(x, self.kernel[...].T, bias, recipe=self.recipe, state=self.scaling, key=key)
+        return _output(self, y, out_sharding)
+
+    def quantized_weight(self) -> QArray:
+        """What the next call multiplies by, as [out, in]."""
+        scales = None if self.scaling is None else training.scales_of(self.scaling[...], self.recipe)
+        return _of_each_kernel(functools.partial(training.quantized_weight, recipe=self.recipe, scales=scales), self)
+
+    def _adopt(self, recipe: Recipe, key: jax.Array | None) -> None:
+        self.recipe = recipe
+        self.scaling = nnx.data(training.new_state(recipe) if recipe.history else None)
+        self.rngs = nnx.data(nnx.Rngs(key) if recipe.stochastic else None)
+
+
+class Packed(nnx.Variable[jax.Array]):
+    """A part of a packed weight. It is no `nnx.Param`, so optimizers leave it alone."""
+
+
+class PackedLinear(nnx.Module):
+    """What `quantize_model` makes of an `nnx.Linear`. Gradients reach its input and its bias."""
+
+    def __init__(self, layer: nnx.Linear, weight: QArray, act_format: Format | None) -> None:
+        self.codes, self.scales = Packed(weight.codes), Packed(weight.scales)
+        self.global_scale = nnx.data(None if weight.global_scale is None else Packed(weight.global_scale))
+        self.bias, self.format, self.act_format = nnx.data(layer.bias), weight.format, act_format
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.dtype, self.param_dtype = layer.dtype, layer.kernel.dtype
+        self.preferred_element_type = layer.preferred_element_type
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        x, bias = _inputs(self, inputs, self.param_dtype)
+        return _output(self, linear(x, self.quantized_weight(), bias, act_format=self.act_format), out_sharding)
+
+    def quantized_weight(self) -> QArray:
+        global_scale = None if self.global_scale is None else self.global_scale[...]
+        return QArray(self.codes[...], self.scales[...], global_scale, self.format, self.param_dtype)
+
+
+def train_model(model: Model, recipe: str | Recipe, *, skip: Iterable[str] = ("lm_head",), seed: int = 0) -> Model:
+    """Makes each `nnx.Linear` a `jaxq.nnx.Linear`, in place, and returns the model. Its parameters stay the same.
+
+    Args:
+        model: Subclasses of `nnx.Linear`, which may do more, are left alone.
+        recipe: A name or a `Recipe`. With a history, call `advance` after each update.
+        skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
+        seed: For stochastic rounding.
+    """
+    recipe, layers = training.get_recipe(recipe), _layers(model, skip)
+    for name, layer in layers.items():
+        if layer.kernel.ndim > 2 and (recipe.history or recipe.stochastic):
+            raise ValueError(f"{name} is a stack of layers, which cannot share one state or key; use another recipe")
+    for number, layer in enumerate(layers.values()):
+        layer.__class__ = Linear
+        layer._adopt(recipe, jax.random.fold_in(jax.random.key(seed), number))
+    return model
+
+
+def advance(model: nnx.Module) -> None:
+    """Ends a step of delayed scaling. With any other recipe it does nothing."""
+    training.advance([each.scaling for _, each in nnx.iter_graph(model) if isinstance(each, Linear)])
+
+
+def quantize_model(
+    model: Model, format: str | Format, *, act_format: str | Format | None = None, skip: Iterable[str] = ("lm_head",)
+) -> Model:
+    """Makes each linear layer a `PackedLinear`, in place, and returns the model. On an error nothing changes.
+
+    A layer that was trained in this format keeps the weight that it was trained with. `skip` is `train_model`'s.
+    """
+    format, act_format = get_format(format), None if act_format is None else get_format(act_format)
+
+    def packed(layer: nnx.Linear) -> PackedLinear:
+        if isinstance(layer, Linear) and layer.recipe.weight == format:
+            return PackedLinear(layer, layer.quantized_weight(), act_format)
+        return PackedLinear(layer, _of_each_kernel(functools.partial(quantize, format=format), layer), act_format)
+
+    for layer, replacement in [(layer, packed(layer)) for layer in _layers(model, skip).values()]:
+        layer.__class__ = PackedLinear  # So that whatever refers to the layer sees the new one.
+        vars(layer).clear()
+        vars(layer).update(vars(replacement))
+    return model
+
+
+def export(model: nnx.Module) -> dict[str, Any]:
+    """The parameters by dotted name, for `jaxq.save`. A converted layer has a rounded "weight", [out, in]."""
+    layers = {path: each for path, each in nnx.iter_graph(model) if isinstance(each, Linear | PackedLinear)}
+    tensors = {(*path, "weight"): each.quantized_weight() for path, each in layers.items()}
+    for path, each in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))):
+        if path[-1] != "kernel" or path[:-1] not in layers:
+            tensors[path] = each[...]
+    return {_name(path): value for path, value in tensors.items()}
+
+
+def _layers(model: nnx.Module, skip: Iterable[str]) -> dict[str, Any]:
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    layers = {
+        _name(path): each
+        for path, each in nnx.iter_graph(model)
+        if type(each) in (nnx.Linear, Linear) and not is_skipped(_name(path), patterns)
+    }
+    if not layers:
+        raise ValueError(f"{type(model).__name__} holds no nnx.Linear to convert outside skip={patterns}")
+    return layers
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def _of_each_kernel(function: Any, layer: nnx.Linear) -> QArray:
+    """`nnx.vmap` and `nnx.scan` stack kernels, and each needs its own scales."""
+    for _ in range(layer.kernel.ndim - 2):
+        function = jax.vmap(function)
+    return function(layer.kernel[...].mT)
+
+
+def _inputs(layer: Any, inputs: jax.Array, kernel_dtype: Any) -> tuple[jax.Array, jax.Array | None]:
+    dtype = layer.dtype or jnp.promote_types(inputs.dtype, kernel_dtype)
+    return jnp.asarray(inputs, dtype), None if layer.bias is None else layer.bias[...]
+
+
+def _output(layer: Any, y: jax.Array, sharding: Any) -> jax.Array:
+    y = y.astype(layer.preferred_element_type or y.dtype)
+    return y if sharding is None else jax.sharding.reshard(y, sharding)

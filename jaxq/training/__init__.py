@@ -1,0 +1,22 @@
+"""FP8 training, and quantization-aware training in MX formats and NVFP4."""
+
+from jaxq.training.gradient import linear
+from jaxq.training.passes import Saved, backward, forward, quantized_weight
+from jaxq.training.recipes import Recipe, get_recipe, recipe_names
+from jaxq.training.state import advance, advanced, new_state, recorded, scales_of
+
+__all__ = [
+    "Recipe",
+    "Saved",
+    "advance",
+    "advanced",
+    "backward",
+    "forward",
+    "get_recipe",
+    "linear",
+    "new_state",
+    "quantized_weight",
+    "recipe_names",
+    "recorded",
+    "scales_of",
+]

@@ -1,0 +1,75 @@
+"""A layer's passes in formats that Hopper's tensor cores lack: operands are rounded, and multiplied exactly in bf16."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.formats.bits import FRACTION, from_bits, to_bits
+from jaxq.formats.format import BF16, F32, Format
+from jaxq.formats.qarray import QArray
+from jaxq.kernels.padding import pad_to, round_up
+from jaxq.ops.dequantize import dequantize
+from jaxq.ops.dispatch import Target
+from jaxq.ops.quantize import quantize_on
+from jaxq.reference.rmsquant import hadamard_transform
+from jaxq.training.recipes import Recipe
+
+_ROTATED = 32
+_DEPTH_MULTIPLE = 64  # Of the fastest product, and of every block.
+
+
+def quantized_weight(target: Target, w: jax.Array, format: Format) -> QArray:
+    """NVFP4's global scale is a power of two, which files hold exactly and fused projections can share."""
+    target, scale = target.beside_a_product(target.op), None
+    if format.two_level:
+        scale = from_bits((to_bits(target.run("outer_scale", w, format=format)) + FRACTION) & ~FRACTION)
+    return quantize_on(target, format, None, w, scale, None)
+
+
+def forward(
+    target: Target, recipe: Recipe, x: jax.Array, w: jax.Array, bias: jax.Array | None
+) -> tuple[jax.Array, QArray, QArray]:
+    qx = quantize_on(target.beside_a_product(target.op), recipe.activation, None, x, None, None)
+    qw = quantized_weight(target, w, recipe.weight)
+    return _product(target, qx, qw, bias, x.dtype), qx, qw
+
+
+def backward(
+    target: Target, recipe: Recipe, w_dtype: np.dtype[Any], g: jax.Array, x: QArray | None, w: QArray | None, key: Any
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The gradients at the rounded x and w, passed straight through the rounding."""
+    others = target.beside_a_product(target.op)
+
+    def product(number: int, left: jax.Array, saved: QArray, dtype: np.dtype[Any]) -> jax.Array:
+        if recipe.gradient is None:
+            values = dequantize(saved, g.dtype, backend=others.backend)
+            if target.device.interprets:  # On a CPU, XLA lacks a bf16 dot for some layouts.
+                left, values = left.astype(F32), values.astype(F32)
+            return jnp.matmul(left, values, preferred_element_type=F32).astype(dtype)
+        operands = []
+        for side, values in enumerate((left, dequantize(saved, F32, backend=others.backend).T)):
+            values = pad_to(values, (len(values), round_up(values.shape[1], _DEPTH_MULTIPLE)))
+            noise = jax.random.fold_in(key, 2 * number + side) if recipe.stochastic else None
+            rotated = _rotate(values) if recipe.hadamard else values
+            operands.append(quantize_on(others, recipe.gradient, None, rotated, None, noise))
+        return _product(target, operands[0], operands[1], None, dtype)
+
+    return product(0, g, w, g.dtype) if w else None, product(1, g.T, x, w_dtype) if x else None
+
+
+def _product(target: Target, x: QArray, w: QArray, bias: jax.Array | None, dtype: np.dtype[Any]) -> jax.Array:
+    """bf16 holds x's values exactly, but for its global scale, which joins w's if w has one."""
+    if x.global_scale is not None and w.global_scale is not None:
+        w = dataclasses.replace(w, global_scale=x.global_scale * w.global_scale)
+        x = dataclasses.replace(x, global_scale=None)
+    values = dequantize(x, BF16 if x.global_scale is None else F32, backend=target.beside_a_product(target.op).backend)
+    return target.run("linear", values, w, bias, None, out_dtype=dtype, fast_accum=False)
+
+
+def _rotate(values: jax.Array) -> jax.Array:
+    """The rotation is orthogonal, and so cancels between a product's operands."""
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), (1, _ROTATED)) * np.float32(_ROTATED**-0.5)
+    return hadamard_transform(values.astype(F32).reshape(-1, _ROTATED) * signs).reshape(values.shape)

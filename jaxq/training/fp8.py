@@ -1,0 +1,80 @@
+"""A layer's passes on the FP8 tensor cores."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.formats import scales
+from jaxq.formats.format import Format
+from jaxq.formats.primitives import PORTABLE
+from jaxq.formats.qarray import QArray
+from jaxq.ops.dispatch import Target
+from jaxq.training.recipes import Recipe
+
+Formats = tuple[Format | None, Format | None]  # Of a matrix and of its transpose, or None for one that is not needed.
+
+
+def saved_formats(recipe: Recipe) -> tuple[Format, Format]:
+    """Of the transposes of x and w. Each is a product's second operand, and so has the weight's blocks."""
+    return dataclasses.replace(recipe.activation, block=recipe.weight.block), recipe.weight
+
+
+def forward(
+    target: Target, recipe: Recipe, wants: tuple[bool, bool], x: jax.Array, w: jax.Array, bias: Any, given: Any
+) -> tuple[jax.Array, QArray | None, QArray | None, list[Any]]:
+    """The result, what the gradients of w and of x need, and the amaxes if scales are `given`."""
+    x_format, w_format = saved_formats(recipe)
+    qx, saved_x, x_amax = cast(target, recipe, x, (recipe.activation, x_format if wants[1] else None), given[0])
+    qw, saved_w, w_amax = cast(target, recipe, w, (recipe.weight, w_format if wants[0] else None), given[1])
+    y = target.run("linear", qx, qw, bias, None, out_dtype=x.dtype, fast_accum=recipe.fast_accum)
+    return y, saved_x, saved_w, [x_amax, w_amax]
+
+
+def backward(
+    target: Target, recipe: Recipe, w_dtype: np.dtype[Any], g: jax.Array, x: QArray | None, w: QArray | None, given: Any
+) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None]:
+    """The gradients of x and w, and g's amax if its scale is `given`."""
+    formats = recipe.gradient if w else None, recipe.gradient if x else None
+    by_row, by_column, amax = cast(target, recipe, g, formats, given)
+    dx, dw = (
+        target.run("linear", left, right, None, None, out_dtype=dtype, fast_accum=False) if right else None
+        for left, right, dtype in ((by_row, w, g.dtype), (by_column, x, w_dtype))
+    )
+    return dx, dw, amax
+
+
+def cast(
+    target: Target, recipe: Recipe, x: jax.Array, formats: Formats, given: jax.Array | None
+) -> tuple[QArray | None, QArray | None, jax.Array | None]:
+    """x is read once, and once more if its scales need that."""
+    target = target.beside_a_product(target.op)
+    outers = _outer_scales(target, recipe, x, formats, None if given is None else given.reshape(1, 1))
+    *sides, amax = target.run("cast", x, outers, formats=formats, measures=given is not None)
+    first, second = (
+        QArray(side[0], side[1], None, format) if format else None for side, format in zip(sides, formats, strict=True)
+    )
+    return first, second, None if amax is None else amax.reshape(())
+
+
+def _outer_scales(target: Target, recipe: Recipe, x: jax.Array, formats: Formats, given: jax.Array | None) -> Any:
+    format = formats[0] or formats[1]
+    if format and format.per_tensor and given is None:
+        given = target.run("outer_scale", x, format=format)
+    elif format and given is not None and recipe.history:  # Until there is a history, x's own amax stands in.
+        own = scales.f32_scale(target.run("maxima", x, given)[1].max(keepdims=True, initial=0), format, PORTABLE)
+        given = jnp.where(given > 0, given, own)
+    elif given is not None:
+        given = scales.fixed_scale(given)
+    maxima = (
+        target.run("maxima", x, None) if any(each and each.block == (1, None) for each in formats) else (None, None)
+    )
+
+    def outer(format: Format | None, amaxes: Any) -> jax.Array | None:
+        if format is None or format.block[1]:
+            return None
+        return given if format.per_tensor else scales.f32_scale(amaxes.reshape(-1, 1), format, PORTABLE)
+
+    return tuple(map(outer, formats, maxima))

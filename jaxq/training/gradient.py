@@ -1,0 +1,73 @@
+"""`training.linear`: the two passes as one differentiable function."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxq.ops import arguments
+from jaxq.training.passes import backward, forward
+from jaxq.training.recipes import Recipe, get_recipe
+from jaxq.training.state import recorded, scales_of
+
+
+class _Static(NamedTuple):
+    recipe: Recipe
+    backend: str | None
+    w_dtype: Any
+    bias_dtype: Any
+
+
+def linear(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    recipe: str | Recipe = "fp8",
+    state: Any = None,
+    key: jax.Array | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`x @ w.T + bias` in x's type, with three products rounded as the recipe says. It saves only rounded operands.
+
+    Args:
+        x: [..., K].
+        w: [N, K], of any floating-point type, which its gradient has too.
+        bias: [N].
+        recipe: A name or a `Recipe`.
+        state: For a recipe with a history, this layer's, from `new_state`. The backward pass writes to it.
+        key: For a recipe that rounds stochastically: a new one for each call.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    recipe, x, w = get_recipe(recipe), arguments.array("x", x), arguments.array("w", w)
+    bias = None if bias is None else arguments.array("bias", bias)
+    if state is not None and not isinstance(state, jax.Ref):
+        raise TypeError(f"state is a {type(state).__name__}; pass a jax.Ref, from new_state or jax.new_ref")
+    scales = None if state is None else scales_of(state[...], recipe)
+    return _linear(
+        _Static(recipe, backend, w.dtype, None if bias is None else bias.dtype), x, w, bias, scales, state, key
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _linear(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any, _state: Any, _key: Any) -> jax.Array:
+    return forward(x, w, bias, recipe=static.recipe, scales=scales, wants=(False, False), backend=static.backend)[0]
+
+
+def _forward(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any, state: Any, key: Any) -> Any:
+    y, saved = forward(x, w, bias, recipe=static.recipe, scales=scales, backend=static.backend)
+    return y, (saved, scales, state, key)
+
+
+def _backward(static: _Static, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
+    saved, scales, state, key = residuals
+    dx, dw, dbias, amaxes = backward(
+        saved, g, recipe=static.recipe, w_dtype=static.w_dtype, scales=scales, key=key, backend=static.backend
+    )
+    if amaxes is not None:
+        state[...] = recorded(state[...], amaxes)
+    return dx, dw, None if static.bias_dtype is None else dbias.astype(static.bias_dtype), None, None, None
+
+
+_linear.defvjp(_forward, _backward)

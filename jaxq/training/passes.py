@@ -1,0 +1,145 @@
+"""A layer's forward and backward passes as pure functions, for frameworks that do their own differentiation."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq.formats.format import F32
+from jaxq.formats.qarray import QArray
+from jaxq.ops import arguments
+from jaxq.ops.dispatch import Target, target_for
+from jaxq.training import emulated, fp8
+from jaxq.training.recipes import Recipe, get_recipe
+
+
+class Saved(NamedTuple):
+    """What the backward pass needs, as arrays alone.
+
+    Attributes:
+        x: None, or the codes, scales and global scale of x, or with an FP8 recipe of its transpose.
+        w: The same for w.
+        amaxes: None, or if scales were given, f32 [2].
+    """
+
+    x: Any
+    w: Any
+    amaxes: Any
+
+
+def forward(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    recipe: str | Recipe = "fp8",
+    scales: jax.Array | None = None,
+    wants: tuple[bool, bool] = (True, True),
+    backend: str | None = None,
+) -> tuple[jax.Array, Saved]:
+    """`x @ w.T + bias` in x's type, and what `backward` needs.
+
+    Args:
+        x: [..., K].
+        w: [N, K].
+        bias: [N].
+        recipe: A name or a `Recipe`.
+        scales: For a per-tensor recipe, f32 [3]: those of x, w and the gradient, as from `scales_of`.
+        wants: Whether `backward` is to find the gradients of x and of w.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    recipe = get_recipe(recipe)
+    x, w = arguments.quantizable(x, recipe.activation), arguments.array("w", w)
+    if w.ndim != 2 or w.shape[1] != x.shape[-1]:
+        raise ValueError(f"x has shape {x.shape} and w {w.shape}, but they must be [..., K] and [N, K]")
+    if bias is not None:
+        bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:1], "one value for each row of w")
+    target = target_for("training.forward", backend, x, w)
+    return _forward(target, recipe, (bool(wants[0]), bool(wants[1])), x, w, bias, _checked(scales, recipe))
+
+
+def backward(
+    saved: Saved,
+    g: ArrayLike,
+    *,
+    recipe: str | Recipe = "fp8",
+    w_dtype: DTypeLike,
+    scales: jax.Array | None = None,
+    key: jax.Array | None = None,
+    backend: str | None = None,
+) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
+    """The gradients of x and w if `forward` was told to want them, the bias's in f32, and the amaxes for `recorded`.
+
+    `g` is the result's gradient, and `key` is for a recipe that rounds stochastically.
+    """
+    recipe, g = get_recipe(recipe), arguments.array("g", g)
+    if recipe.stochastic and key is None:
+        raise ValueError("the recipe rounds stochastically; pass a key")
+    target = target_for("training.backward", backend, g)
+    return _backward(target, recipe, arguments.dtype("w_dtype", w_dtype), saved, g, _checked(scales, recipe), key)
+
+
+def quantized_weight(w: ArrayLike, recipe: str | Recipe, *, scales: jax.Array | None = None) -> QArray:
+    """Exactly the weight that `forward` multiplies by, for `jaxq.save`."""
+    recipe = get_recipe(recipe)
+    w, given = arguments.quantizable(w, recipe.weight), _checked(scales, recipe)
+    if w.ndim != 2:
+        raise ValueError(f"w has shape {w.shape}, but must be [N, K]")
+    return _quantized_weight(target_for("training.quantized_weight", None, w), recipe, w, given[1])
+
+
+def _checked(scales: jax.Array | None, recipe: Recipe) -> list[Any]:
+    if scales is None:
+        if recipe.history:
+            raise ValueError("the recipe's scales come from a history; pass its state, from jaxq.training.new_state")
+        return [None] * 3
+    if not all(each and each.per_tensor for each in (recipe.activation, recipe.weight, recipe.gradient)):
+        raise ValueError("scales are those of whole tensors, which the recipe does not have; leave them out")
+    return list(arguments.shaped("scales", arguments.array("scales", scales, (F32,)), (3,), "x's, w's and g's"))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _quantized_weight(target: Target, recipe: Recipe, w: jax.Array, scale: jax.Array | None) -> Any:
+    if recipe.on_fp8_cores:
+        return fp8.cast(target, recipe, w, (recipe.weight, None), scale)[0]
+    return emulated.quantized_weight(target, w, recipe.weight)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _forward(
+    target: Target, recipe: Recipe, wants: tuple[bool, bool], x: jax.Array, w: jax.Array, bias: Any, given: list[Any]
+) -> tuple[jax.Array, Saved]:
+    rows, amaxes = _as_rows(x), [None]
+    if recipe.on_fp8_cores:
+        y, saved_x, saved_w, amaxes = fp8.forward(target, recipe, wants, rows, w, bias, given)
+    else:
+        y, saved_x, saved_w = emulated.forward(target, recipe, rows, w, bias)
+    x_parts, w_parts = (
+        (q.codes, q.scales, q.global_scale) if q and is_needed else None
+        for q, is_needed in ((saved_x, wants[1]), (saved_w, wants[0]))
+    )
+    saved = Saved(x_parts, w_parts, None if amaxes[0] is None else jnp.array(amaxes))
+    return y.reshape(*x.shape[:-1], len(w)), saved
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _backward(
+    target: Target, recipe: Recipe, w_dtype: np.dtype[Any], saved: Saved, g: jax.Array, given: list[Any], key: Any
+) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
+    rows, amax = _as_rows(g), None
+    formats = fp8.saved_formats(recipe) if recipe.on_fp8_cores else (recipe.activation, recipe.weight)
+    x, w = (parts and QArray(parts[0], parts[1], parts[2], each) for parts, each in zip(saved, formats, strict=False))
+    if recipe.on_fp8_cores:
+        dx, dw, amax = fp8.backward(target, recipe, w_dtype, rows, x, w, given[2])
+    else:
+        dx, dw = emulated.backward(target, recipe, w_dtype, rows, x, w, key)
+    dx = None if dx is None else dx.reshape(*g.shape[:-1], dx.shape[1])
+    return dx, dw, rows.sum(0, F32), None if amax is None else jnp.append(saved.amaxes, amax)
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -1,0 +1,93 @@
+"""The table of recipes."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jaxq.formats.format import E8M0, F32, FORMATS, Format, get_format
+
+
+class Recipe(NamedTuple):
+    """How a linear layer's three products round their operands.
+
+    Attributes:
+        activation: x's format.
+        weight: w's.
+        gradient: That of the result's gradient. None leaves the backward pass's products unrounded.
+        history: For how many steps an amax sets the scale. With 0, each tensor's own does.
+        stochastic: Rounds the operands of the backward pass stochastically, which leaves gradients unbiased.
+        hadamard: Rotates them in runs of 32 first, which spreads outliers.
+        fast_accum: `jaxq.linear`'s, for the forward product.
+    """
+
+    activation: Format
+    weight: Format
+    gradient: Format | None
+    history: int = 0
+    stochastic: bool = False
+    hadamard: bool = False
+    fast_accum: bool = False
+
+    @property
+    def on_fp8_cores(self) -> bool:
+        """Otherwise the rounding is only emulated, in bf16."""
+        return self.weight.scale_dtype == F32
+
+
+def _recipe(activation: str, weight: str, gradient: str | None = None, history: int = 0) -> Recipe:
+    return Recipe(FORMATS[activation], FORMATS[weight], FORMATS[gradient] if gradient else None, history)
+
+
+_RECIPES = {
+    "fp8": _recipe("fp8", "fp8", "fp8"),
+    "fp8_delayed": _recipe("fp8", "fp8", "fp8_e5m2", history=16),  # A stale scale needs E5M2's range.
+    "fp8_row": _recipe("fp8_row", "fp8_row", "fp8_row"),
+    "fp8_block": _recipe("fp8_1x128", "fp8_128x128", "fp8_1x128"),
+    "mxfp8": _recipe("mxfp8", "mxfp8"),
+    "mxfp4": _recipe("mxfp4", "mxfp4"),
+    "nvfp4": _recipe("nvfp4", "nvfp4"),
+}
+
+
+def recipe_names() -> tuple[str, ...]:
+    """The names that `get_recipe` knows."""
+    return tuple(_RECIPES)
+
+
+def get_recipe(recipe: str | Recipe, **changes: Any) -> Recipe:
+    """The recipe of that name, or that `Recipe`, with some attributes changed. Formats may be given by name.
+
+    `stochastic` and `hadamard` round gradients to the activations' format, unless `gradient` names another.
+    """
+    if not isinstance(recipe, Recipe):
+        if not isinstance(recipe, str) or recipe not in _RECIPES:
+            raise ValueError(f"unknown recipe {recipe!r}; use a jaxq.training.Recipe, or one of: {', '.join(_RECIPES)}")
+        recipe = _RECIPES[recipe]
+    if unknown := changes.keys() - Recipe._fields:
+        raise TypeError(f"a recipe has no {min(unknown)!r}; it has: {', '.join(Recipe._fields)}")
+    recipe = recipe._replace(**changes)
+    activation, weight = get_format(recipe.activation), get_format(recipe.weight)
+    gradient = None if recipe.gradient is None else get_format(recipe.gradient)
+    if gradient is None and (recipe.stochastic or recipe.hadamard):
+        gradient = activation
+    if gradient and recipe.stochastic and gradient.scale_dtype == E8M0:  # The other rules clip, which is a bias.
+        gradient = dataclasses.replace(gradient, rule="rceil")
+    recipe = recipe._replace(activation=activation, weight=weight, gradient=gradient)
+    _check(recipe)
+    return recipe
+
+
+def _check(recipe: Recipe) -> None:
+    formats = [each for each in (recipe.activation, recipe.weight, recipe.gradient) if each]
+    names = ", ".join(each.name for each in formats)
+    if any((each.scale_dtype == F32) != recipe.on_fp8_cores for each in formats):
+        raise ValueError(f"the formats are {names}, but must all have f32 scales, or none of them")
+    if recipe.on_fp8_cores and (recipe.gradient is None or recipe.stochastic or recipe.hadamard):
+        raise ValueError(
+            f"the formats are {names}; with f32 scales, give a gradient's and leave out stochastic and hadamard"
+        )
+    if recipe.on_fp8_cores and any(each.codes_per_byte > 1 for each in formats):
+        raise ValueError(f"the formats are {names}, but with f32 scales must all be FP8")
+    if not isinstance(recipe.history, int) or recipe.history < 0:
+        raise ValueError(f"history is {recipe.history!r}, but must be a number of steps")
+    if recipe.history and not all(each.per_tensor for each in formats):
+        raise ValueError(f"the formats are {names}, but a history needs one scale for each tensor; leave it out")

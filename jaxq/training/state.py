@@ -1,0 +1,53 @@
+"""Delayed scaling's state: f32 [3, 1 + history].
+
+Its rows are the amaxes of x, w and the gradient. The first column collects this step's, by maximum, and the others
+are earlier steps', the latest first. Scales come from those alone, so they hold for a whole step, however often a layer
+is used or recomputed in it. Users store this array, so its layout must not change.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.formats import scales
+from jaxq.formats.bits import magnitude
+from jaxq.formats.format import F32
+from jaxq.formats.primitives import PORTABLE
+from jaxq.training.recipes import Recipe, get_recipe
+
+
+def new_state(recipe: str | Recipe = "fp8_delayed") -> Any:
+    """A `jax.Ref` for one layer. Store `state[...]`, and restore it with `jax.new_ref`."""
+    return jax.new_ref(jnp.zeros((3, 1 + get_recipe(recipe).history), F32))
+
+
+def advance(states: Any) -> None:
+    """Ends a step for a pytree of states. Call it once for each update of the weights."""
+    for state in jax.tree.leaves(states):
+        state[...] = advanced(state[...])
+
+
+def advanced(state: jax.Array) -> jax.Array:
+    """The array after a step. A row that saw nothing in it stays as it is."""
+    shifted = jnp.concatenate([jnp.zeros_like(state[:, :1]), state[:, :-1]], 1)
+    return jnp.where(state[:, :1] > 0, shifted, state)
+
+
+def recorded(state: jax.Array, amaxes: jax.Array) -> jax.Array:
+    """The array after a backward pass. An amax that is not finite is left out, or it would spoil later steps."""
+    return state.at[:, 0].max(jnp.where(jnp.isfinite(amaxes), amaxes, 0))
+
+
+def scales_of(state: jax.Array, recipe: str | Recipe) -> jax.Array:
+    """Those of x, w and the gradient, and 0 where there is no history yet."""
+    recipe = get_recipe(recipe)
+    if state.shape != (3, 1 + recipe.history) or state.dtype != F32 or not recipe.history:
+        raise ValueError(
+            f"state is {state.dtype} {state.shape}, but the recipe has a history of {recipe.history}; "
+            "use new_state(recipe) with a recipe that has one, and None with any other"
+        )
+    peaks = magnitude(state[:, 1:]).max(1)
+    formats = recipe.activation, recipe.weight, recipe.gradient
+    each = [scales.f32_scale(peak, format, PORTABLE) for peak, format in zip(peaks, formats, strict=True) if format]
+    return jnp.where(peaks > 0, jnp.stack(each), 0)

@@ -1,0 +1,107 @@
+"""Training through PyTorch."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import jaxq
+import torch_bridge
+from tests import oracle
+from tests.bridge.support import assert_same, randn, to_numpy
+from tests.support import assert_product, exact_product
+
+
+def converted(recipe, device):
+    torch.manual_seed(0)
+    return torch_bridge.train_model(nn.Sequential(nn.Linear(64, 64)).to(device), recipe)
+
+
+def test_gradients_under_autocast_from_saved_fp8(device):
+    model, saved = converted("fp8", device), []
+    x, g = randn(2, 8, 64, device=device).requires_grad_(), randn(2, 8, 64, device=device, seed=1)
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+        torch.autocast(x.device.type, torch.bfloat16),
+    ):
+        y = model(x.float())
+    y.backward(g)
+    assert {t.dtype for t in saved if t.numel() > 1} == {torch.float8_e4m3fn}
+    qx, qg, qw = (oracle.quantize(to_numpy(each).reshape(-1, 64), "fp8").exact for each in (x, g, model[0].weight))
+    assert_product(to_numpy(y).reshape(-1, 64), exact_product(qx, qw, to_numpy(model[0].bias)), 1e-3)
+    assert_product(to_numpy(x.grad).reshape(-1, 64), exact_product(qg, qw.T), 1e-3)
+    assert_product(to_numpy(model[0].weight.grad), exact_product(qg.T, qx.T), 1e-3)
+    torch.testing.assert_close(model[0].bias.grad, g.float().sum((0, 1)))
+
+
+def train(model, call, amaxes, device):
+    """Each step has two micro-batches, the larger first."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for amax in amaxes:
+        for factor in (amax, amax / 2):
+            x = factor * torch.linspace(-0.7, 1, 256, device=device).view(4, 64)
+            call(x.requires_grad_()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_bridge.advance(model)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda model: lambda x: checkpoint(model, x, use_reentrant=False),
+        lambda model: lambda x: checkpoint(model, x, use_reentrant=True),
+        lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    ],
+    ids=["recomputed", "reentrant", "compiled"],
+)
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")  # TorchDynamo does that.
+def test_delayed_scaling_however_it_is_run_and_resumed(way, device):
+    plain, first, resumed = (converted("fp8_delayed", device) for _ in range(3))
+    train(plain, plain, (1, 8, 2), device)
+    train(first, way(first), (1, 8), device)
+    resumed.load_state_dict(first.state_dict())
+    train(resumed, way(resumed), (2,), device)
+    for name, value in plain.state_dict().items():
+        assert_same(resumed.state_dict()[name], value)
+    assert plain.half()[0].scaling.view(torch.float32)[0, :5].tolist() == [0, 2, 8, 1, 0]
+
+
+def test_stochastic_rounding_follows_torchs_seed(device):
+    model, x = converted(jaxq.training.get_recipe("nvfp4", stochastic=True), device), randn(4, 64, device=device)
+
+    def gradient(seed):
+        torch.manual_seed(seed)
+        return torch.autograd.grad(model(x).square().sum(), model[0].weight)[0]
+
+    assert_same(gradient(1), gradient(1))
+    assert not torch.equal(gradient(1), gradient(2))
+
+
+def test_a_trained_model_is_saved_and_packed_as_it_ran(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    model, tokens = torch_bridge.train_model(transformers.LlamaForCausalLM(config), "nvfp4"), torch.arange(8)[None]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    (before := model(tokens, labels=tokens).loss).backward()
+    optimizer.step()
+    want = model(tokens, labels=tokens)
+    assert want.loss < before
+    jaxq.save(torch_bridge.export(model), tmp_path, config=config.to_dict())
+    for packed in (
+        torch_bridge.load_model(tmp_path, act_format="nvfp4"),
+        torch_bridge.quantize_model(copy.deepcopy(model), "nvfp4", act_format="nvfp4"),
+    ):
+        torch.testing.assert_close(packed(tokens).logits, want.logits, atol=1e-4, rtol=0)
+
+
+def test_gpt2s_transposed_layer():
+    model, x = nn.Sequential(transformers.pytorch_utils.Conv1D(32, 64)), randn(4, 64, dtype=torch.float32)
+    want = torch.autograd.grad(model(x).square().sum(), weight := model[0].weight)[0]
+    got = torch.autograd.grad(torch_bridge.train_model(model, "fp8")(x).square().sum(), weight)[0]
+    assert (got - want).norm() < 0.1 * want.norm()
