@@ -4,6 +4,7 @@ A scalar is one register, which may differ from thread to thread. An array is a 
 code gives meaning to.
 """
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -70,6 +71,21 @@ def thread_index() -> jax.Array:
 def zeros(count: int) -> jax.Array:
     """So many f32 registers in each thread."""
     return plgpu.layout_cast(jnp.zeros(count * THREADS, F32), layout_of((count * THREADS,)))
+
+
+def as_accumulators(bag: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
+    """The results of some `wgmma`s, one after another, as arrays that Pallas understands."""
+    count = bag.size // math.prod(shape)
+    types = [plgpu.ShapeDtypeStruct(shape, F32, plgpu.Layout.WGMMA)] * count
+
+    @plgpu.inline_mgpu(arg_types=(layout_of(bag.shape),), return_type=types)
+    def emit(_context: Any, value: Any) -> list[Any]:
+        registers, pair = list(_registers("", value).values()), ir.VectorType.get((2,), ir.F32Type.get())
+        pairs = [vector.from_elements(pair, registers[index : index + 2]) for index in range(0, len(registers), 2)]
+        arrays = np.array(pairs, object).reshape(count, *mgpu.WGMMA_LAYOUT.registers_shape(shape))
+        return [mgpu.FragmentedArray(_registers=each, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None) for each in arrays]
+
+    return emit(bag)
 
 
 def vector_of(registers: Iterable[str]) -> str:

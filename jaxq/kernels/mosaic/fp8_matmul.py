@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxq.formats.format import F32
 from jaxq.formats.qarray import QArray
 from jaxq.kernels.device import Device
-from jaxq.kernels.mosaic import pipeline
+from jaxq.kernels.mosaic import assembly, fp8_sums, pipeline
 from jaxq.kernels.mosaic.fp8_tiles import choose_tiling
 from jaxq.kernels.mosaic.pipeline import Copy, Ring
 from jaxq.kernels.mosaic.schedule import Place, Schedule
@@ -119,9 +119,11 @@ def _matmul(
             def _(turn: jax.Array) -> None:
                 place = schedule.place(turn)
                 output.prefetch(place.row, place.column)
-
-                work = stage_ring, multiply, tile, turn * schedule.steps, schedule.steps
-                sums = _sum_fast(*work) if fast_accum else _sum_accurately(*work)
+                work = tile, turn * schedule.steps, schedule.steps
+                if fast_accum or tile.slabs == 1:
+                    sums = (_sum_fast if fast_accum else _sum_accurately)(stage_ring, multiply, *work)
+                else:
+                    sums = _sum_two_slabs(stage_ring, group, *work)
                 output.write(sums, place.row, place.column)
 
             output.finish()
@@ -165,23 +167,32 @@ def _sum_fast(ring: Ring, multiply: Multiply, tile: Tiling, first: jax.Array, st
 
 def _sum_accurately(ring: Ring, multiply: Multiply, tile: Tiling, first: jax.Array, steps: int) -> list[jax.Array]:
     """Adds the tensor cores' sum of each chunk into f32. While one warpgroup adds, the other has the cores."""
-    accumulators = [plgpu.ACC((SLAB, tile.n), F32)] * (tile.k // CHUNK)
 
-    def add_step(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+    def add_step(step: jax.Array, total: jax.Array) -> jax.Array:
         stage = ring.acquire(step)
 
-        def add_slab(slab: int, *chunks: Any) -> jax.Array:
+        def add_chunks(*chunks: Any) -> jax.Array:
             for index, chunk in enumerate(chunks):
-                multiply(chunk, *stage, slab, slice(index * CHUNK, (index + 1) * CHUNK))
+                multiply(chunk, *stage, 0, slice(index * CHUNK, (index + 1) * CHUNK))
             parts = [chunk[...] for chunk in chunks]
-            if slab == tile.slabs - 1:
-                ring.release(step)
-                return functools.reduce(jnp.add, parts, sums[slab])
-            total = lax.optimization_barrier(functools.reduce(jnp.add, parts, sums[slab]))
-            # A branch that is never taken. Without it, ptxas may start the next slab beside this one, and spill.
-            pl.when(lax.optimization_barrier(step) < 0)(lambda: plgpu.barrier_wait(ring.filled.at[0]))
-            return total
+            ring.release(step)
+            return functools.reduce(jnp.add, parts, total)
 
-        return [pl.run_scoped(functools.partial(add_slab, slab), *accumulators) for slab in range(tile.slabs)]
+        return pl.run_scoped(add_chunks, *[plgpu.ACC((SLAB, tile.n), F32)] * (tile.k // CHUNK))
 
-    return lax.fori_loop(first, first + steps, add_step, [jnp.zeros((SLAB, tile.n), F32)] * tile.slabs)
+    return [lax.fori_loop(first, first + steps, add_step, jnp.zeros((SLAB, tile.n), F32))]
+
+
+def _sum_two_slabs(ring: Ring, group: jax.Array, tile: Tiling, first: jax.Array, steps: int) -> list[jax.Array]:
+    """The same for a tile that fills the registers, whose stage is one chunk deep."""
+    x, w = (assembly.shared_address(stages, _SWIZZLED) for stages in (ring.x, ring.w))
+    x += group * tile.slabs * SLAB * CHUNK
+
+    def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:
+        ring.acquire(step)
+        addresses = x + ring.slot(step) * (tile.m * CHUNK), w + ring.slot(step) * (tile.n * CHUNK)
+        sums = fp8_sums.add_stage(tile, (ring.x.dtype, ring.w.dtype), sums, *addresses, {})
+        ring.release(step)
+        return sums
+
+    return assembly.as_accumulators(lax.fori_loop(first, first + steps, add_step, fp8_sums.zeros(tile)), (SLAB, tile.n))

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+import jax
 from jax.experimental import pallas as pl
 
 from jaxq.kernels.device import Device
 from jaxq.kernels.mosaic.tiling import CHUNK, Tiling, in_clusters
 
-# The largest two fill the registers. Accurate sums need a second accumulator, which only fits slab by slab.
+# The largest two fill the registers. Accurate sums need a second accumulator, which only fits slab by slab, in PTX.
 _LARGEST = {"fast": Tiling(128, 256, 2), "accurate": Tiling(256, 128, 2)}
 _SMALLER = (
     *(Tiling(128, n, 2) for n in (192, 176, 128, 96, 64, 32)),
@@ -22,7 +23,8 @@ def choose_tiling(m: int, n: int, k: int, fast_accum: bool, device: Device) -> T
     def waves(tile: Tiling) -> int:
         return pl.cdiv(pl.cdiv(m, tile.m) * pl.cdiv(n, tile.n), device.cores)
 
-    tiles = (_LARGEST["fast" if fast_accum else "accurate"], *_SMALLER)
+    has_ptx = jax.__version_info__ >= (0, 11) and not device.interprets
+    tiles = (_LARGEST["fast" if fast_accum else "accurate"], *_SMALLER) if fast_accum or has_ptx else _SMALLER
     tile = min(tiles, key=lambda tile: waves(tile) * (tile.m * tile.n + _EDGE_COST * (tile.m + tile.n)))
     # Small tiles take several chunks a step, to wait for the tensor cores less often.
     stage_bytes = (40 if fast_accum else 64) * 1024

@@ -1,7 +1,6 @@
 """1x128 by 128x128 on the FP8 tensor cores. Scales multiply each chunk's sum as it is added into f32.
 
-A warpgroup has one or two slabs of x's rows, and a tile lies within one of w's blocks. For each 8 columns of a slab, a
-thread holds the sums of two columns in each of two rows.
+A warpgroup has one or two slabs of x's rows, and a tile lies within one of w's blocks.
 """
 
 import itertools
@@ -11,15 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.formats.format import F32
-from jaxq.kernels.mosaic import assembly
+from jaxq.kernels.mosaic import assembly, fp8_sums
 from jaxq.kernels.mosaic.assembly import NAMES, WARP
 from jaxq.kernels.mosaic.indices import divide, split
 from jaxq.kernels.mosaic.packed import decode
 from jaxq.kernels.mosaic.packed.share import QUAD, Share, corner
 from jaxq.kernels.mosaic.schedule import Place
 from jaxq.kernels.mosaic.tiling import CHUNK, SLAB
-
-_DEPTH = 32  # The K of one `wgmma`.
 
 
 class Fp8Blocks(Share):
@@ -33,7 +30,7 @@ class Fp8Blocks(Share):
         self.rows, self.outputs = [jnp.int32(0)], []
 
     def zeros(self) -> jax.Array:
-        return assembly.zeros(self.tile.slabs * self.tile.n // 2)
+        return fp8_sums.zeros(self.tile)
 
     def scale_starts(self, place: Place) -> Any:
         _, rows, chunks = self.product.x.block_scales.shape
@@ -61,7 +58,8 @@ class Fp8Blocks(Share):
     def multiply(self, sums: jax.Array, slot: jax.Array, scales: Any) -> jax.Array:
         start = jnp.int32(0)
         x, w = self._address(self.ring.x, slot, self._top, start), self._address(self.ring.w, slot, 0, start)
-        return assembly.run(self._multiply(), {"sums": sums}, sums=sums, x=x, w=w, **scales)[0]
+        elements = [each.element for each in (self.product.x.format, self.format) if each]
+        return fp8_sums.add_stage(self.tile, elements, sums, x, w, scales)
 
     def finish(self, out: Any, sums: jax.Array, place: Place, turn: jax.Array, factors: Any) -> None:
         bias, n = self.product.bias, out.shape[2]
@@ -82,30 +80,6 @@ class Fp8Blocks(Share):
             **self._corner(out, place, self._row, column),
             **{name: assembly.load_f32(bias, index) for name, index in shifts.items()},
         )
-
-    def _multiply(self) -> str:
-        """The registers hold one chunk's sum. So that ptxas starts no second one early, each seems to need the last."""
-        tile, count = self.tile, self.tile.n // 2
-        formats = self.product.x.format, self.format
-        instruction = f"wgmma.mma_async.sync.aligned.m64n{tile.n}k{_DEPTH}.f32." + ".".join(
-            NAMES[each.element] for each in formats if each
-        )
-        parts = assembly.vector_of(f"part{index}" for index in range(count))
-        lines = [f".reg .f32 part<{count}>; .reg .b64 left, right; .reg .pred never; setp.lt.s32 never, $x, 0;"]
-        for chunk, slab in itertools.product(range(tile.k // CHUNK), range(tile.slabs)):
-            lines.append("wgmma.fence.sync.aligned;")
-            for column in range(0, CHUNK, _DEPTH):
-                add = "1" if column else "never" if chunk or slab else "0"
-                lines += [
-                    assembly.descriptor("left", "$x", (chunk * tile.m + slab * SLAB) * CHUNK + column),
-                    assembly.descriptor("right", "$w", chunk * tile.n * CHUNK + column),
-                    f"{instruction} {parts}, left, right, {add}, 1, 1;",
-                ]
-            lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
-            for index in range(count):
-                total = f"$sums[{slab * count + index}]"
-                lines.append(f"fma.rn.f32 {total}, part{index}, $scale{chunk}_{2 * slab + index // 2 % 2}, {total};")
-        return "\n".join(lines)
 
     def _store(self, out: Any) -> str:
         (start, row_bytes), size = corner(out), out.dtype.itemsize
