@@ -29,7 +29,7 @@ count. The layer on `torch._grouped_mm` goes through `torch.compile`, and does n
 `ragged_dot` multiplies every row by every expert, so it is timed for few tokens only.
 
 Training is one layer's three products with their casts, as one compiled function on each side, with accurate
-accumulation. Losses are in nats per byte, from one run of each recipe with the same start and batches:
+accumulation. Losses are in nats per byte on held-out text, from one run of each recipe with the same start and batches:
 {SIZE.steps} steps of {SIZE.batch * SIZE.context} bytes through {SIZE.layers} layers of width {SIZE.width}. The text is
 Python's language reference, of which a tenth is held out.
 
