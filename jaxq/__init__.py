@@ -13,6 +13,7 @@ from jaxq.checkpoint.writer import save
 from jaxq.formats.format import Format, format_names, get_format
 from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
+from jaxq.formats.sharding import shard, shardings_of
 from jaxq.names import is_skipped
 from jaxq.ops.act_qdq import act_qdq
 from jaxq.ops.amax import amax
@@ -68,6 +69,8 @@ __all__ = [
     "rmsquant",
     "route",
     "save",
+    "shard",
+    "shardings_of",
     "swiglu_qdq",
     "swizzle_scales",
     "tile",

@@ -3,12 +3,20 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from jax._src import config
+from jax._src import config, sharding_impls
 
 
 def unchecked_varying_axes() -> AbstractContextManager[None]:
     """Suspends `shard_map`'s `check_vma`, as JAX's own `plgpu.kernel` does."""
     return config._check_vma(False)
+
+
+def is_partitioned(context: Any) -> bool:
+    """Whether XLA's partitioner will split what a lowering rule emits between several devices."""
+    axes = context.module_context.axis_context
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        return any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return axes.num_devices > 1
 
 
 def mosaic_interpreter() -> Any:

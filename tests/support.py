@@ -1,10 +1,13 @@
 """Inputs and assertions that several test files use."""
 
+import concurrent.futures
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -64,6 +67,15 @@ def assert_product(got, want, tolerance):
     np.testing.assert_array_less(np.abs(got.astype(np.float64) - want), rounding + tolerance * np.abs(want).max())
 
 
+def run_ranks(module, *args):
+    """Runs `module` as two processes, each with its rank as the first argument."""
+    command, environment = [sys.executable, "-m", module], os.environ | {"JAX_PLATFORMS": "cpu"}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        options = {"cwd": ROOT, "env": environment, "capture_output": True, "text": True, "timeout": 200}
+        ranks = list(pool.map(lambda rank: subprocess.run([*command, rank, *map(str, args)], **options), "01"))
+    assert not any(each.returncode for each in ranks), "".join(each.stderr for each in ranks)
+
+
 def run_python(code, **environment):
     """What a program prints in a fresh process."""
     done = subprocess.run(
@@ -76,3 +88,16 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def collectives(hlo):
+    """What a compiled program sends between devices: each array's kind of collective and type, sorted."""
+    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-done)?\(", hlo)
+    return sorted(f"{kind} {each}" for types, kind in found for each in re.findall(r"\w+\[[\d,]*\]", types))
+
+
+def run_sharded(function, *args):
+    """The result, and the program's collectives."""
+    compiled = jax.jit(function).lower(*args).compile()
+    return compiled(*args), collectives(compiled.as_text())

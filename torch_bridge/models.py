@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import jaxq
-from torch_bridge import ops
+from torch_bridge import ops, private
 from torch_bridge.layers import PackedWeight, QuantizedLinear
 from torch_bridge.qtensor import QTensor
-from torch_bridge.training import TrainingLinear
+from torch_bridge.training import TrainingLinear, advanced
 from torch_bridge.transfer import to_jax
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -69,14 +69,25 @@ def train_model(model: Model, recipe: str | jaxq.training.Recipe, *, skip: Itera
     }
     for name, layer in layers.items():
         model.set_submodule(name, replacements[layer].train(layer.training))
+    if recipe.history:  # The first rank's amaxes must not overwrite the others' in the middle of a step.
+        private.spare_from_broadcasts(model, [f"{name}.scaling" for name in layers])
     return model
 
 
 def advance(model: nn.Module) -> None:
-    """Ends a step of delayed scaling. With any other recipe it does nothing."""
-    for layer in model.modules():
-        if isinstance(layer, TrainingLinear):
-            layer.advance()
+    """Ends a step of delayed scaling. With any other recipe it does nothing.
+
+    Given a `DistributedDataParallel`, on every rank, it first shares their amaxes, in one all-reduce.
+    """
+    states = [each.scaling for each in model.modules() if isinstance(each, TrainingLinear) and each.scaling is not None]
+    groups = [each.process_group for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
+    if states and groups:
+        amaxes = torch.stack([state[:, 0] for state in states])  # As bits, which are in the order of their values.
+        torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, groups[0])
+        for state, shared in zip(states, amaxes, strict=True):
+            state[:, 0] = shared
+    for state in states:
+        state.copy_(advanced(state))
 
 
 def export(model: nn.Module) -> dict[str, Any]:

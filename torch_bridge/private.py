@@ -19,6 +19,12 @@ def has_tangents(tensors: Sequence[torch.Tensor]) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
+def spare_from_broadcasts(model: torch.nn.Module, buffers: Sequence[str]) -> None:
+    """`DistributedDataParallel(model)` then leaves each rank its own."""
+    spared = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *buffers}
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(spared))
+
+
 def current_stream(device_index: int) -> int:
     """`torch.cuda.current_stream(device_index).cuda_stream`, many times sooner."""
     return torch._C._cuda_getCurrentRawStream(device_index)

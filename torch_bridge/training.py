@@ -44,10 +44,6 @@ class TrainingLinear(nn.Module):
         """What the next call multiplies by."""
         return _quantized_weight(self.matrix(), self.scaling, self.recipe)
 
-    def advance(self) -> None:
-        if self.scaling is not None:
-            self.scaling.copy_(_advanced(self.scaling))
-
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.recipe.weight.name}"
 
@@ -95,7 +91,7 @@ def _backward_in_jax(
 
 _forward = define_op("training.forward", _forward_in_jax, differentiable=False)
 _backward = define_op("training.backward", _backward_in_jax, differentiable=False)
-_advanced = define_op(
+advanced = define_op(
     "training.advanced", lambda state: jaxq.training.advanced(state.view("float32")).view("int32"), differentiable=False
 )
 _quantized_weight = define_op(

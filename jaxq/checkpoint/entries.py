@@ -47,8 +47,12 @@ class Entry:
     def check(self) -> None:
         """Reads its scales, and raises if one is not finite."""
 
-    def read(self, rows: Span | None = None, columns: Span | None = None) -> Any:
-        values = _for_device(self.stored, rows, columns)
+    def abstract(self) -> Any:
+        """What `read` returns, as `jax.ShapeDtypeStruct`s."""
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> Any:
+        values = _for_device(self.stored, rows, columns, leading)
         # JAX would narrow 64 bits, unless told otherwise.
         return jax.device_put(values) if jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype else values.copy()
 
@@ -76,7 +80,7 @@ class Factor(Entry):
     def check(self) -> None:
         self.value()
 
-    def read(self, rows: Span | None = None, columns: Span | None = None) -> jax.Array:
+    def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> jax.Array:
         return jax.device_put(self.value())
 
     def value(self) -> np.ndarray:
@@ -120,21 +124,30 @@ class Packed(Entry):
         return _values_shape(self.stored, self.format)
 
     def check(self) -> None:
-        self._scales(None, None)
+        self._scales(None, None, ())
         if self.global_scale is not None:
             self.global_scale.check()
 
-    def read(self, rows: Span | None = None, columns: Span | None = None) -> QArray:
-        codes = _for_device(self.stored, rows, _in_units(columns, self.format.codes_per_byte)).view(
-            self.format.codes_dtype
-        )
+    def abstract(self) -> QArray:
+        parts: list[Any] = [
+            jax.ShapeDtypeStruct(self.stored.shape, self.format.codes_dtype),
+            jax.ShapeDtypeStruct(self.scales.shape, self.format.scale_dtype),
+            self.global_scale and self.global_scale.abstract(),
+        ]
+        return QArray(parts[0], parts[1], parts[2], self.format)
+
+    def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> QArray:
+        window = rows, _in_units(columns, self.format.codes_per_byte), leading
+        codes = _for_device(self.stored, *window).view(self.format.codes_dtype)
         global_scale = None if self.global_scale is None else self.global_scale.value()
-        codes, scales, global_scale = jax.device_put((codes, self._scales(rows, columns), global_scale))
+        codes, scales, global_scale = jax.device_put((codes, self._scales(rows, columns, leading), global_scale))
         return QArray(codes, scales, global_scale, self.format)
 
-    def _scales(self, rows: Span | None, columns: Span | None) -> np.ndarray:
+    def _scales(self, rows: Span | None, columns: Span | None, leading: Sequence[Span]) -> np.ndarray:
         height, width = self.format.block
-        scales = self.scales.read(_in_units(rows, height), _in_units(columns, width))
+        scales = self.scales.read(
+            _in_units(rows, height), _in_units(columns, width), () if self.format.per_tensor else leading
+        )
         scales = (
             scales.astype(F32, copy=False) if self.format.scale_dtype == F32 else scales.view(self.format.scale_dtype)
         )
@@ -185,10 +198,10 @@ def all_finite(scales: np.ndarray) -> bool:
     )
 
 
-def _for_device(stored: Stored, rows: Span | None, columns: Span | None) -> np.ndarray:
+def _for_device(stored: Stored, *window: Any) -> np.ndarray:
     """An accelerator can copy straight from the file's pages. On a CPU, JAX might keep them as the array's own."""
-    can_map = not (rows or columns) and stored.size and home_of().platform != "cpu"
-    return stored.mapped() if can_map else stored.read(rows, columns)
+    can_map = not any(window) and stored.size and home_of().platform != "cpu"
+    return stored.mapped() if can_map else stored.read(*window)
 
 
 def _values_shape(codes: Stored, format: Format) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """`load`."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -7,13 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
+from jaxq.checkpoint import placement
 from jaxq.checkpoint.dialects import READERS
 from jaxq.checkpoint.entries import Entry, Factor, Packed
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.location import CONFIG, MODELOPT_CONFIG, locate, read_json, without_quantization
 from jaxq.checkpoint.shards import Shards, Span, Stored
 from jaxq.formats.format import BF16, E8M0, FP8_DTYPES
+from jaxq.formats.sharding import shard_counts
 from jaxq.ops.dequantize import dequantize
 
 Window = slice | Sequence[int] | None
@@ -29,12 +33,20 @@ _ONLY_IN_QUANTIZED_WEIGHTS = (
 )
 
 
-def load(path_or_hub_id: str | os.PathLike[str], *, revision: str | None = None) -> "Checkpoint":
+def load(
+    path_or_hub_id: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    shardings: Mapping[str, NamedSharding] | None = None,
+) -> "Checkpoint":
     """Opens a safetensors file, a folder, or a model on the Hugging Face Hub, which is downloaded first.
 
     Only headers are read here. Raises `CheckpointError` if the files do not fit together.
+
+    `shardings` maps names, or globs of them, to where tensors go. The first that matches counts. Each process then
+    reads only what its own devices hold.
     """
-    return Checkpoint(locate(path_or_hub_id, revision))
+    return Checkpoint(locate(path_or_hub_id, revision), shardings)
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -51,7 +63,7 @@ class Checkpoint(Mapping[str, Any]):
         formats: Those of its quantized weights.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, shardings: Mapping[str, NamedSharding] | None = None) -> None:
         shards = Shards(path)
         self.folder = shards.path.parent
         self.config = read_json(self.folder / CONFIG) if (self.folder / CONFIG).exists() else {}
@@ -59,9 +71,10 @@ class Checkpoint(Mapping[str, Any]):
         self.dialect: str | None = settings.get("quant_method")
         self.entries = _entries(dict(shards), source, settings)
         self.formats = tuple(dict.fromkeys(entry.format for entry in self.entries.values() if entry.format))
+        self._shardings = placement.assign(self.entries, shardings or {})
 
     def __getitem__(self, name: str) -> Any:
-        return self.entries[name].read()
+        return self.read(name, self._shardings.get(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -81,20 +94,28 @@ class Checkpoint(Mapping[str, Any]):
         """A file beside the weights, such as generation_config.json."""
         return read_json(self.folder / file)
 
+    def read(self, name: str, sharding: NamedSharding | None) -> Any:
+        """A tensor on this sharding, or with None on the default device."""
+        entry = self.entries[name]
+        if sharding is None or jax.dtypes.canonicalize_dtype(entry.dtype) != entry.dtype:
+            return entry.read()
+        return placement.place(name, entry.abstract(), sharding, functools.partial(placement.read_part, entry))
+
     def window(self, name: str, rows: Window = None, columns: Window = None) -> Any:
         """Reads only a part of a tensor's last two axes. Each is a slice or (start, stop), on whole blocks."""
         entry = self.entries[name]
         axes = zip(
             (rows, columns), ("rows", "columns"), (-2, -1), entry.format.block if entry.format else (1, 1), strict=True
         )
-        return entry.read(*(_span(entry, *axis) for axis in axes))
+        row_span, column_span = (_span(entry, *axis) for axis in axes)
+        return entry.read(row_span, column_span)
 
     def dense(self, name: str, dtype: Any = BF16) -> tuple[str, Any]:
         """A tensor's name and values as an unquantized checkpoint of the model has them. `dtype` is for decoding."""
         entry = self.entries[name]
         if not isinstance(entry, Packed):
-            return name, entry.read()
-        values: jax.Array = dequantize(entry.read(), dtype)
+            return name, self[name]
+        values: jax.Array = dequantize(self[name], dtype)
         return entry.dense_name or name, jnp.swapaxes(values, -1, -2) if entry.dense_is_transposed else values
 
 
@@ -173,9 +194,8 @@ def _span(entry: Entry, window: Window, what: str, axis: int, block: int | None)
     if step != 1 or not 0 <= start <= stop <= length:
         raise ValueError(f"{what} is {window}, but must be a run within the {length} of {entry.name!r}")
     if start % block or (stop % block and stop != length):
-        counts = [count for count in range(1, 65) if count == 1 or length % (count * block) == 0]
         raise ValueError(
             f"{what} {start} to {stop} of {entry.name!r} cut a scale block; use multiples of {block}. "
-            f"Its {length} {what} split into this many equal shards: {', '.join(map(str, counts))}"
+            f"Its {length} {what} split into this many equal shards: {shard_counts(length, block)}"
         )
     return start, stop

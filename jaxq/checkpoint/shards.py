@@ -10,7 +10,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +74,10 @@ class Stored:
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.path}: {self.name!r} {problem}")
 
-    def read(self, rows: Span | None = None, columns: Span | None = None) -> np.ndarray:
-        """The tensor, or a window of its last two axes, for which only the window's bytes are read."""
-        shape, starts = self._runs(rows, columns) if rows or columns else (self.shape, [self.start])
+    def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> np.ndarray:
+        """The tensor, or a window of its last two axes and those before, for which only the window's bytes are read."""
+        is_window = rows or columns or leading
+        shape, starts = self._runs(rows, columns, leading) if is_window else (self.shape, [self.start])
         buffer = _aligned(math.prod(shape) * self.dtype.itemsize)
         if buffer.size:
             runs = buffer.reshape(len(starts), -1)
@@ -99,15 +100,18 @@ class Stored:
                 np.asarray(np.memmap(file, np.uint8, "r", self.start, self.nbytes)).view(self.dtype).reshape(self.shape)
             )
 
-    def _runs(self, rows: Span | None, columns: Span | None) -> tuple[tuple[int, ...], list[int]]:
+    def _runs(
+        self, rows: Span | None, columns: Span | None, spans: Sequence[Span]
+    ) -> tuple[tuple[int, ...], list[int]]:
         """A window's shape, and where its equally long runs of bytes start: one for each matrix, or for each row."""
         *leading, height, width = (1, *self.shape)[-max(2, len(self.shape)) :]
         (top, bottom), (left, right) = rows or (0, height), columns or (0, width)
-        first_rows = np.arange(math.prod(leading))[:, None] * height + top
+        matrices = np.arange(math.prod(leading)).reshape(leading)[tuple(slice(*span) for span in spans)]
+        first_rows = matrices.reshape(-1, 1) * height + top
         if right - left < width:
             first_rows = first_rows + np.arange(bottom - top)
         starts = self.start + (first_rows.ravel() * width + left) * self.dtype.itemsize
-        return (*leading, bottom - top, right - left)[-len(self.shape) :], starts.tolist()
+        return (*matrices.shape, bottom - top, right - left)[-len(self.shape) :], starts.tolist()
 
     def _read_runs(self, starts: list[int], runs: np.ndarray) -> None:
         with self._open() as file:

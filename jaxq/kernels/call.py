@@ -24,8 +24,10 @@ _kernel_p = Primitive("jaxq_kernel")
 _kernel_p.multiple_results = True
 
 
-def call_kernel(kernel: Callable[..., Any], on_cpu: Callable[..., Any], *args: Any) -> Any:
-    """`kernel(*args)`, or `on_cpu(*args)` if the program turns out to be compiled for a CPU. Use it under `jit`."""
+def call_kernel(
+    kernel: Callable[..., Any], on_cpu: Callable[..., Any], partitioned: Callable[..., Any], *args: Any
+) -> Any:
+    """`kernel(*args)`, unless the program turns out to be for a CPU, or for XLA to partition. Use it under `jit`."""
     leaves, structure = jax.tree.flatten(args)
     output_structures = []
 
@@ -37,7 +39,9 @@ def call_kernel(kernel: Callable[..., Any], on_cpu: Callable[..., Any], *args: A
 
         return call
 
-    outputs = _kernel_p.bind(*leaves, kernel=flattened(kernel), on_cpu=flattened(on_cpu))
+    outputs = _kernel_p.bind(
+        *leaves, kernel=flattened(kernel), on_cpu=flattened(on_cpu), partitioned=flattened(partitioned)
+    )
     if varying := frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in leaves)):
         outputs = lax.pcast(outputs, tuple(varying), to="varying")
     return jax.tree.unflatten(output_structures[0], outputs)
@@ -54,8 +58,7 @@ def _trace(kernel: Flat, avals: Sequence[Any]) -> Any:
 
 
 @_kernel_p.def_effectful_abstract_eval
-def _abstract_eval(*avals: Any, kernel: Flat, on_cpu: Flat) -> tuple[list[Any], Any]:
-    del on_cpu
+def _abstract_eval(*avals: Any, kernel: Flat, **_others: Flat) -> tuple[list[Any], Any]:
     traced = _trace(kernel, avals)
     return _plain(traced.out_avals), traced.effects
 
@@ -65,7 +68,8 @@ def _lowering(parameter: str) -> Callable[..., Any]:
         with private_jax.unchecked_varying_axes(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
             plain = context.replace(avals_in=_plain(context.avals_in))
-            results = mlir.lower_fun(functions[parameter])(plain, *operands)
+            function = functions["partitioned" if private_jax.is_partitioned(context) else parameter]
+            results = mlir.lower_fun(function)(plain, *operands)
         if plain.tokens_out is not None:
             context.set_tokens_out(plain.tokens_out)
         return results

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards, shared_maximum
 
 
 def amax(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
@@ -19,4 +20,7 @@ def amax(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _amax(target: Target, x: jax.Array) -> jax.Array:
-    return target.run("amax", jnp.atleast_2d(lax.stop_gradient(x))).reshape(())
+    def shard(axes: Axes, x: jax.Array) -> jax.Array:
+        return shared_maximum(target.run("amax", jnp.atleast_2d(x)).reshape(()), axes("*"))
+
+    return over_shards(shard, "", x=(lax.stop_gradient(x), "*"))

@@ -28,16 +28,23 @@ def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, m
 
 
 def integers(name: str, value: Any, least: int, most: int) -> jax.Array:
-    """Any integer type. The range is checked unless the values are traced."""
+    """Any integer type. The range is checked if it `is_visible`."""
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} is {value.dtype}, but must hold integers; convert it first")
-    if not isinstance(value, jax.core.Tracer) and value.size:
+    if is_visible(value) and value.size:
         seen: Any = np.asarray(value)
         if (outside := seen[(seen < least) | (seen > most)]).size:
             raise ValueError(f"{name} holds {outside[0]}, but its values must be from {least} to {most}")
     return jnp.asarray(value)
+
+
+def is_visible(value: Any) -> bool:
+    """Whether this process can read the values: they are not traced, and no part is only on another's devices."""
+    if isinstance(value, jax.core.Tracer):
+        return False
+    return not isinstance(value, jax.Array) or value.is_fully_addressable or value.is_fully_replicated
 
 
 def row_local(name: str, format: Format) -> Format:

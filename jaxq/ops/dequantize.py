@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxq.formats.qarray import QArray
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.quantize import parts
 
 
@@ -29,4 +30,7 @@ def dequantize(q: QArray, dtype: DTypeLike | None = None, *, backend: str | None
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _dequantize(target: Target, dtype: np.dtype[Any], q: QArray) -> jax.Array:
-    return target.run("dequantize", *parts(lax.stop_gradient(q)), format=q.format, dtype=dtype).reshape(q.shape)
+    def shard(_: Axes, q: QArray) -> jax.Array:
+        return target.run("dequantize", *parts(q), format=q.format, dtype=dtype).reshape(q.shape)
+
+    return over_shards(shard, "*", q=(lax.stop_gradient(q), "*"))

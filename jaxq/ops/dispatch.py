@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import importlib
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,11 +53,21 @@ class Target:
         kernel = functools.partial(_package(backend).KERNELS[function].run, **options)
         # A tracer does not tell where it lives: in a process with a GPU, this may yet be compiled for the CPU.
         on_cpu = definition if self.backend is None else functools.partial(kernel, device=CPU)
-        return call_kernel(functools.partial(kernel, device=self.device), on_cpu, *args)
+        partitioned = functools.partial(self._without_kernel, definition)
+        return call_kernel(functools.partial(kernel, device=self.device), on_cpu, partitioned, *args)
 
     def beside_a_product(self, op: str) -> "Target":
         """For another step of the same call. Mosaic has only products, and leaves the rest to whichever is fastest."""
         return Target(op, None if self.backend == "mosaic" else self.backend, self.device)
+
+    def _without_kernel(self, definition: Callable[..., Any], *args: Any) -> Any:
+        """XLA cannot split a kernel, and would gather its operands on every device."""
+        problem = f"{self.op}: a kernel cannot be split over a mesh's Auto axes"
+        fix = "use Explicit axes or shard_map, or pass backend='xla'"
+        if self.backend is not None:
+            raise ValueError(f"{problem}; {fix}")
+        warnings.warn(f"{problem}, so the slower XLA back end runs; {fix}", stacklevel=1)
+        return definition(*args)
 
     def _choose(self, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[str, dict[str, str]]:
         if any(leaf.size == 0 for leaf in jax.tree.leaves(args)):

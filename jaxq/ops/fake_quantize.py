@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq.formats.format import Format, get_format
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
-from jaxq.ops.quantize import kernel_arguments
+from jaxq.ops.quantize import kernel_arguments, noise_for
+from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 
 
@@ -61,12 +62,19 @@ def fake_quantize_on(
     scale: jax.Array | None,
     key: jax.Array | None,
 ) -> jax.Array:
-    matrix, outer, noise = kernel_arguments(target, jax.lax.stop_gradient(x), format, scale, key, axis_name)
-    if tile is not None:
-        shape = math.prod(x.shape[:-1]), x.shape[-1]
-        matrix, outer, noise = matrix.reshape(shape), None, None if noise is None else noise.reshape(shape)
-    rounded = target.run("fake_quantize", matrix, outer, noise, format=format, dtype=dtype, tile=tile)
-    return straight_through(rounded.reshape(x.shape), x)
+    def shard(axes: Axes, x: jax.Array, scale: jax.Array | None, noise: jax.Array | None) -> jax.Array:
+        if tile is None:
+            matrix, outer, noise = kernel_arguments(target, axes, format, axis_name, x, scale, noise)
+        else:
+            axes.keep_blocks("x", x.shape, "*k", tile[1:])
+            axes.keep_rows("x", x.shape, tile[0])
+            shape = math.prod(x.shape[:-1]), x.shape[-1]
+            matrix, outer, noise = x.reshape(shape), None, None if noise is None else noise.reshape(shape)
+        return target.run("fake_quantize", matrix, outer, noise, format=format, dtype=dtype, tile=tile).reshape(x.shape)
+
+    frozen = jax.lax.stop_gradient(x)
+    rounded = over_shards(shard, "*k", x=(frozen, "*k"), scale=(scale, ""), noise=(noise_for(x, key), "*k"))
+    return straight_through(rounded, x)
 
 
 def _checked_tile(tile: Any, format: Format) -> tuple[int, int]:

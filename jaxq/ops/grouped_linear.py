@@ -13,6 +13,7 @@ from jaxq.formats.qarray import QArray
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.linear import linear_on
+from jaxq.ops.sharded import warn_of_auto_axes
 from jaxq.reference.groups import Groups
 from jaxq.reference.linear import Operand
 
@@ -46,7 +47,7 @@ def grouped_linear(
         )
     sizes = arguments.integers("group_sizes", group_sizes, 0, x.shape[0])
     arguments.shaped("group_sizes", sizes, w.shape[:1], "one for each expert")
-    if not isinstance(group_sizes, jax.core.Tracer) and (total := np.asarray(group_sizes).sum()) > x.shape[0]:
+    if arguments.is_visible(group_sizes) and (total := np.asarray(group_sizes).sum()) > x.shape[0]:
         raise ValueError(f"group_sizes add up to {total}, but x has only {x.shape[0]} rows")
     if bias is not None:
         bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:2], "one value for each row of w")
@@ -57,6 +58,7 @@ def grouped_linear(
         x = arguments.quantizable(x, act_format)
     if out_dtype is None:
         out_dtype = BF16 if isinstance(x, QArray) else x.dtype
+    warn_of_auto_axes("grouped_linear", w)
     target = target_for("grouped_linear", backend, x, w)
     return _grouped_linear(target, act_format, arguments.dtype("out_dtype", out_dtype), x, w, bias, sizes)
 

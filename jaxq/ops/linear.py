@@ -4,18 +4,20 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.format import BF16, FP8_DTYPES, WIDE_DTYPES, Format, get_format
+from jaxq.formats.format import BF16, F32, FP8_DTYPES, WIDE_DTYPES, Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.quantize import quantize_on
+from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.groups import Groups
-from jaxq.reference.linear import Operand, smooth_linear
+from jaxq.reference.linear import Operand, epilogue, smooth_linear
 
 
 def linear(
@@ -80,7 +82,27 @@ def linear_on(
     rounded_x = x
     if act_format is not None:
         rounded_x = quantize_on(target.beside_a_product("quantize"), act_format, None, x, act_scale, None)
-    y = target.run(
-        "linear", *lax.stop_gradient((rounded_x, w, bias)), groups, out_dtype=out_dtype, fast_accum=fast_accum
+
+    def shard(axes: Axes, x: Operand, rounded_x: Operand, w: Operand, bias: Any, groups: Groups | None) -> jax.Array:
+        def product(bias: jax.Array | None, dtype: np.dtype[Any]) -> jax.Array:
+            frozen = lax.stop_gradient((rounded_x, w, bias))
+            y = target.run("linear", *frozen, groups, out_dtype=dtype, fast_accum=fast_accum)
+            return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups))
+
+        if not axes("k"):
+            return product(bias, out_dtype)
+        total = axes.sum(product(axes.once(bias, "k"), F32), "k")
+        return straight_through(epilogue(total, jnp.float32(1), None, out_dtype), total)
+
+    rows, weight, result = (
+        ("_k", "_nk", "_n") if groups else ("*k", "nk", "*n") if w.ndim == 2 else ("*gk", "gnk", "*gn")
     )
-    return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups))
+    return over_shards(
+        shard,
+        result,
+        x=(x, rows),
+        rounded_x=(rounded_x, rows),
+        w=(w, weight),
+        bias=(bias, weight[:-1]),
+        groups=(groups, ""),
+    )

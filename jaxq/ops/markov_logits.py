@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.format import F32
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.markov import smooth_markov_logits
 
@@ -83,6 +84,10 @@ def _matrices(w1: Any, w2: Any) -> tuple[jax.Array, jax.Array]:
 def _markov_logits(
     target: Target, base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: MarkovCache | None
 ) -> jax.Array:
-    rows = base.reshape(math.prod(prev.shape), len(w2)), prev.reshape(-1), w1, w2
-    y = target.run("markov_logits", *lax.stop_gradient((*rows, cache)))
-    return straight_through(y, smooth_markov_logits(*rows)).reshape(base.shape)
+    def shard(_: Axes, base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: Any) -> jax.Array:
+        rows = base.reshape(math.prod(prev.shape), len(w2)), prev.reshape(-1), w1, w2
+        y = target.run("markov_logits", *lax.stop_gradient((*rows, cache)))
+        return straight_through(y, smooth_markov_logits(*rows)).reshape(base.shape)
+
+    cached = cache, MarkovCache("_", "_v") if cache else ""
+    return over_shards(shard, "*v", base=(base, "*v"), prev=(prev, "*"), w1=(w1, ""), w2=(w2, "v_"), cache=cached)

@@ -1,7 +1,9 @@
 """`moe` and `moe_slots`."""
 
+import copy
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,14 +14,16 @@ from jax.typing import ArrayLike
 
 from jaxq.formats.format import F32
 from jaxq.formats.qarray import QArray
+from jaxq.formats.sharding import units_of
 from jaxq.ops import arguments
 from jaxq.ops.dequantize import dequantize
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.experts import Experts
+from jaxq.ops.sharded import Axes, over_shards, warn_of_auto_axes
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.groups import Groups
 from jaxq.reference.linear import Operand, smooth_linear
-from jaxq.reference.moe import Sorted, order_slots
+from jaxq.reference.moe import Sorted, order_slots, sort_keys
 from jaxq.reference.swiglu import smooth_gated
 
 
@@ -36,25 +40,28 @@ def moe(x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, b
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     x, ids, weights = _checked(x, experts, ids, weights)
-    return _moe(target_for("moe", backend, x, experts), experts, x, ids, weights)
+    return _over_shards(_moe, "*_", target_for("moe", backend, x, experts), experts, x, ids, weights)
 
 
 def moe_slots(
     x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, backend: str | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`moe` up to its sum, without the shared expert and without a gradient: for a layer that is split between devices.
+    """`moe` up to its sum, without the shared expert and without a gradient: for a layer that you split yourself.
 
     Returns:
         Each slot's input to `down`, [..., k, I], and its weighted result in f32, [..., k, H]. With no expert, zeros.
     """
     x, ids, weights = _checked(x, experts, ids, weights)
-    return _moe_slots(target_for("moe_slots", backend, x, experts), *lax.stop_gradient((experts, x, ids, weights)))
+    return _over_shards(
+        _moe_slots, ("*_i", "*__"), target_for("moe_slots", backend, x, experts), experts, x, ids, weights
+    )
 
 
 def _checked(x: Any, experts: Experts, ids: Any, weights: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     if not isinstance(experts, Experts):
         raise TypeError(f"experts is a {type(experts).__name__}; pass jaxq.Experts(gate, up, down)")
     experts.check()
+    warn_of_auto_axes("moe", experts)
     x, ids = arguments.array("x", x), arguments.integers("ids", ids, -1, len(experts) - 1)
     if x.shape[-1] != experts.down.shape[1] or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         raise ValueError(
@@ -63,31 +70,67 @@ def _checked(x: Any, experts: Experts, ids: Any, weights: Any) -> tuple[jax.Arra
     return x, ids, arguments.shaped("weights", arguments.array("weights", weights), ids.shape, "that of ids")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _moe(target: Target, experts: Experts, *tokens: jax.Array) -> jax.Array:
-    flat = [_as_rows(each) for each in tokens]
-    frozen, (x, ids, weights) = lax.stop_gradient((experts, flat))
-    slots, _, parts = _through(target, frozen, x, ids, weights, x.dtype)
-    shared = None if frozen.shared is None else _through(target, frozen.shared, x, *_everyone(x), x.dtype)[2]
-    factors = None if experts.variant.weighs_hidden else weights
-    y = target.beside_a_product(target.op).run("combine", parts, slots.positions, None, factors, shared, dtype=x.dtype)
-    return straight_through(y, _smooth(experts, *flat)).reshape(tokens[0].shape)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _over_shards(
+    body: Callable[..., Any], results: Any, target: Target, experts: Experts, x: Any, ids: Any, weights: Any
+) -> Any:
+    def labels(layer: Experts, e: str, i: str) -> Experts:
+        shared = "" if layer.shared is None else labels(layer.shared, "_", "j")
+        return Experts.tree_unflatten(layer.variant, (f"{e}_{i}_", f"{e}_{i}", f"{e}_{i}", f"{e}_", shared))
+
+    layer, shard = (experts, labels(experts, "e", "i")), functools.partial(body, target)
+    return over_shards(shard, results, experts=layer, x=(x, "*_"), ids=(ids, "*_"), weights=(weights, "*_"))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _moe_slots(target: Target, experts: Experts, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _moe(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> jax.Array:
     x, ids, weights = map(_as_rows, tokens)
-    slots, hidden, parts = _through(target, experts, x, ids, weights, F32)
+    own, own_ids = _share(axes, experts, "i"), _own_ids(axes, experts, ids)
+    slots, _, parts = _through(target, own, x, own_ids, weights, F32 if axes("ei") else x.dtype)
+    positions, keys, smooth = slots.positions, None, axes.sum(_smooth(own, x, own_ids, weights), "ei")
+    if axes("ei"):
+        parts = axes.sum(_unsort(parts, positions), "ei").reshape(ids.size, x.shape[1])
+        positions = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
+        keys = sort_keys(ids, count := len(experts) * lax.axis_size(axes("e")))
+        keys = jnp.where(keys < count, keys, -1)
+    extra = None
+    if experts.shared is not None:
+        shared = _share(axes, experts.shared, "j")
+        extra = axes.sum(_through(target, shared, x, *_everyone(x), F32 if axes("j") else x.dtype)[2], "j")
+        smooth += axes.sum(_smooth(shared, x, *_everyone(x)), "j")
+    factors = None if experts.variant.weighs_hidden else lax.stop_gradient(weights)
+    y = target.beside_a_product(target.op).run("combine", parts, positions, keys, factors, extra, dtype=x.dtype)
+    return straight_through(y, smooth).reshape(tokens[0].shape)
+
+
+def _moe_slots(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, ids, weights = map(_as_rows, tokens)
+    slots, hidden, parts = _through(target, _share(axes, experts, "i"), x, _own_ids(axes, experts, ids), weights, F32)
     hidden = dequantize(hidden, x.dtype) if isinstance(hidden, QArray) else hidden
     parts = parts if experts.variant.weighs_hidden else parts * slots.weights
     positions = slots.positions.reshape(tokens[1].shape)
-    return _unsort(hidden, positions), _unsort(parts, positions)
+    return axes.sum(_unsort(hidden, positions), "e"), axes.sum(_unsort(parts, positions), "ei")
+
+
+def _share(axes: Axes, experts: Experts, label: str) -> Experts:
+    """This device's part of the hidden axis, which has that label."""
+    axes.keep_blocks("down", experts.down.shape, f"__{label}", units_of(experts.variant.act_format))
+    share = copy.copy(experts)
+    share.down_bias = axes.once(experts.down_bias, label)
+    return share
+
+
+def _own_ids(axes: Axes, experts: Experts, ids: jax.Array) -> jax.Array:
+    """Counted from this device's first expert, so that the others' are out of range."""
+    if not axes("e"):
+        return ids
+    return sort_keys(ids, len(experts) * lax.axis_size(axes("e"))) - axes.index("e") * len(experts)
 
 
 def _through(
     target: Target, experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array, dtype: np.dtype[Any]
 ) -> tuple[Sorted, Operand, jax.Array]:
-    """The sorted slots, and their input to `down` and its result."""
+    """The sorted slots, and their input to `down` and its result. They have no gradient."""
+    experts, x, weights = lax.stop_gradient((experts, x, weights))
     variant, others = experts.variant, target.beside_a_product(target.op)
 
     def operand(arrays: list[jax.Array]) -> Operand:
@@ -112,8 +155,7 @@ def _smooth(experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array) 
     gate_up = product(x[order // max(ids.shape[1], 1)], experts.gate_up, experts.gate_up_bias, groups)
     hidden = smooth_gated(gate_up[:, 0], gate_up[:, 1], factors if variant.weighs_hidden else None, variant)
     parts = product(hidden, experts.down, experts.down_bias, groups)
-    y = _unsort(parts if variant.weighs_hidden else parts * factors, positions).sum(1)
-    return y if experts.shared is None else y + _smooth(experts.shared, x, *_everyone(x))
+    return _unsort(parts if variant.weighs_hidden else parts * factors, positions).sum(1)
 
 
 def _everyone(x: jax.Array) -> tuple[jax.Array, jax.Array]:

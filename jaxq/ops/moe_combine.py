@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.format import BF16, F32
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 
 
@@ -35,6 +36,11 @@ def moe_combine(parts: ArrayLike, shared: ArrayLike | None, ids: ArrayLike, *, b
 
 @functools.partial(jax.jit, static_argnums=0)
 def _moe_combine(target: Target, parts: jax.Array, shared: jax.Array | None, ids: jax.Array) -> jax.Array:
+    shard = functools.partial(_combine_shard, target)
+    return over_shards(shard, "*h", parts=(parts, "*_h"), shared=(shared, "*h"), ids=(ids, "*_"))
+
+
+def _combine_shard(target: Target, _: Axes, parts: jax.Array, shared: jax.Array | None, ids: jax.Array) -> jax.Array:
     *leading, k, width = parts.shape
     tokens = math.prod(leading)
     positions = jnp.arange(tokens * k, dtype=jnp.int32).reshape(tokens, k)

@@ -2,18 +2,23 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq.formats.bits import from_bits, to_bits
+from jaxq.formats import blocks
+from jaxq.formats.bits import to_bits
 from jaxq.formats.format import Format, get_format
+from jaxq.formats.primitives import PORTABLE
 from jaxq.formats.qarray import QArray
 from jaxq.formats.scales import fixed_scale
+from jaxq.formats.sharding import units_of
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards, shared_maximum
 
 
 def quantize(
@@ -50,32 +55,47 @@ def quantize_on(
     scale: jax.Array | None,
     key: jax.Array | None,
 ) -> QArray:
-    matrix, outer, noise = kernel_arguments(target, lax.stop_gradient(x), format, scale, key, axis_name)
-    codes, scales = target.run("quantize", matrix, outer, noise, format=format)
-    return QArray(
-        codes.reshape(*x.shape[:-1], codes.shape[-1]),
-        lax.bitcast_convert_type(scales, format.scale_dtype).reshape(format.scales_shape(x.shape)),
-        outer.reshape(()) if outer is not None and format.two_level else None,
-        format,
-        x.dtype,
+    def shard(axes: Axes, x: jax.Array, scale: jax.Array | None, noise: jax.Array | None) -> tuple[Any, ...]:
+        matrix, outer, noise = kernel_arguments(target, axes, format, axis_name, x, scale, noise)
+        codes, scales = target.run("quantize", matrix, outer, noise, format=format)
+        scales = scales if outer is None or format.two_level else outer  # Which every shard is known to have.
+        return (
+            codes.reshape(*x.shape[:-1], codes.shape[-1]),
+            lax.bitcast_convert_type(scales, format.scale_dtype).reshape(format.scales_shape(x.shape)),
+            outer.reshape(()) if outer is not None and format.two_level else None,
+        )
+
+    results = "*k", "" if format.per_tensor else "*k" if format.block[1] else "*_", ""
+    codes, scales, global_scale = over_shards(
+        shard, results, x=(lax.stop_gradient(x), "*k"), scale=(scale, ""), noise=(noise_for(x, key), "*k")
     )
+    return QArray(codes, scales, global_scale, format, x.dtype)
+
+
+def noise_for(x: jax.Array, key: jax.Array | None) -> jax.Array | None:
+    """Random bits, which do not depend on how x is split."""
+    if key is None:
+        return None
+    sharding = jax.typeof(x).sharding
+    return to_bits(jax.random.bits(key, x.shape, jnp.uint32, out_sharding=sharding if any(sharding.spec) else None))
 
 
 def kernel_arguments(
     target: Target,
-    x: jax.Array,
+    axes: Axes,
     format: Format,
-    scale: jax.Array | None,
-    key: jax.Array | None,
     axis_name: Hashable | None,
+    x: jax.Array,
+    scale: jax.Array | None,
+    noise: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    """x with at least two axes, its tensor-wide scale if the format has one, and its random bits."""
-    x = jnp.atleast_2d(x)
-    outer = None
+    """A shard of x with at least two axes, any scale that it cannot find in its blocks, and its random bits."""
+    axes.keep_blocks("x", x.shape, "*k", units_of(format))
+    x, outer = jnp.atleast_2d(x), None
     if scale is not None:
         outer = fixed_scale(scale).reshape((1,) * x.ndim)
-    elif format.has_outer_scale:
-        outer = target.run("outer_scale", x, format=format)
-        if axis_name is not None:  # The largest amax has the largest scale.
-            outer = from_bits(lax.pmax(to_bits(outer), axis_name))
-    return x, outer, None if key is None else to_bits(jax.random.bits(key, x.shape, jnp.uint32))
+    elif format.has_outer_scale:  # The largest amax has the largest scale.
+        outer = shared_maximum(target.run("outer_scale", x, format=format), axis_name, axes("*k"))
+    elif format.block[1] is None and axes("k"):
+        outer = shared_maximum(blocks.outer_scale(x, format, PORTABLE), axes("k"))
+    return x, outer, None if noise is None else noise.reshape(x.shape)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.format import BF16, F32
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards
 
 
 def rmsquant(
@@ -60,7 +61,10 @@ def rmsquant(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _rmsquant(target: Target, rms_eps: float, x: jax.Array, *parameters: jax.Array) -> tuple[jax.Array, jax.Array]:
-    *leading, width = x.shape
-    inputs = lax.stop_gradient((x.reshape(math.prod(leading), width), *parameters))
-    packed, norms = target.run("rmsquant", *inputs, rms_eps=rms_eps)
-    return packed.reshape(*leading, width // 2), norms.reshape(leading)
+    def shard(_: Axes, x: jax.Array, parameters: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        *leading, width = x.shape
+        inputs = lax.stop_gradient((x.reshape(math.prod(leading), width), *parameters))
+        packed, norms = target.run("rmsquant", *inputs, rms_eps=rms_eps)
+        return packed.reshape(*leading, width // 2), norms.reshape(leading)
+
+    return over_shards(shard, ("*_", "*"), x=(x, "*_"), parameters=(parameters, ""))

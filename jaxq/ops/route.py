@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.format import F32
 from jaxq.formats.minifloat import widen
 from jaxq.ops import arguments
+from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.variants import ExpertVariant, get_variant
 
@@ -50,12 +51,19 @@ def route(
 def _route(
     top_k: int, variant: ExpertVariant, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
+    shard = functools.partial(_route_shard, top_k, variant)
+    return over_shards(shard, "*_", x=(x, "*_"), weight=(weight, ""), bias=(bias, ""))
+
+
+def _route_shard(
+    top_k: int, variant: ExpertVariant, _: Axes, x: jax.Array, weight: jax.Array, bias: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
     logits = jnp.matmul(straight_through(widen(x), x), weight.astype(F32).T, precision=lax.Precision.HIGHEST)
     shift = 0 if bias is None else jnp.broadcast_to(bias.astype(F32), logits.shape)
     if variant.scoring == "softmax":
         best, ids = lax.top_k(logits + shift, top_k)
         return ids, jax.nn.softmax(best) * variant.route_scale
-    _, ids = lax.top_k(jnp.sqrt(jax.nn.softplus(lax.stop_gradient(logits))) + shift, top_k)
+    ids = lax.top_k(jnp.sqrt(jax.nn.softplus(lax.stop_gradient(logits))) + shift, top_k)[1]
     squares = jax.nn.softplus(jnp.take_along_axis(logits, ids, -1))
     scores = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))  # No infinite slope at 0.
     return ids, scores / (scores.sum(-1, keepdims=True) + 1e-20) * variant.route_scale

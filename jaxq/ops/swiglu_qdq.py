@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.minifloat import widen
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.swiglu import smooth_gated
 from jaxq.reference.variants import ExpertVariant
@@ -49,8 +50,13 @@ def swiglu_qdq(
 def _swiglu_qdq(
     target: Target, limit: float | None, gate: jax.Array, up: jax.Array, route_weight: jax.Array | None
 ) -> jax.Array:
-    rows, width = math.prod(gate.shape[:-1]), gate.shape[-1]
-    weights = None if route_weight is None else straight_through(widen(route_weight), route_weight).reshape(rows, 1)
-    matrices = gate.reshape(rows, width), up.reshape(rows, width), weights
-    rounded = target.run("swiglu_qdq", *lax.stop_gradient(matrices), limit=limit)
-    return straight_through(rounded, smooth_gated(*matrices, ExpertVariant(limit))).reshape(gate.shape)
+    def shard(axes: Axes, gate: jax.Array, up: jax.Array, factor: jax.Array | None) -> jax.Array:
+        axes.keep_blocks("gate", gate.shape, "*k", (32,))
+        rows, width = math.prod(gate.shape[:-1]), gate.shape[-1]
+        weights = None if factor is None else straight_through(widen(factor), factor).reshape(rows, 1)
+        matrices = gate.reshape(rows, width), up.reshape(rows, width), weights
+        rounded = target.run("swiglu_qdq", *lax.stop_gradient(matrices), limit=limit)
+        return straight_through(rounded, smooth_gated(*matrices, ExpertVariant(limit))).reshape(gate.shape)
+
+    factor = None if route_weight is None else route_weight.reshape(gate.shape[:-1])
+    return over_shards(shard, "*k", gate=(gate, "*k"), up=(up, "*k"), route_weight=(factor, "*"))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxq.formats.bits import FRACTION, from_bits, to_bits
 from jaxq.formats.format import BF16, F32, Format
 from jaxq.formats.qarray import QArray
+from jaxq.formats.sharding import Names
 from jaxq.kernels.padding import pad_to, round_up
 from jaxq.ops.dequantize import dequantize
 from jaxq.ops.dispatch import Target
@@ -17,7 +18,7 @@ from jaxq.ops.quantize import quantize_on
 from jaxq.reference.rmsquant import hadamard_transform
 from jaxq.training.recipes import Recipe
 
-_ROTATED = 32
+ROTATED = 32
 _DEPTH_MULTIPLE = 64  # Of the fastest product, and of every block.
 
 
@@ -30,18 +31,19 @@ def quantized_weight(target: Target, w: jax.Array, format: Format) -> QArray:
 
 
 def forward(
-    target: Target, recipe: Recipe, x: jax.Array, w: jax.Array, bias: jax.Array | None
+    target: Target, recipe: Recipe, batch: Names, x: jax.Array, w: jax.Array, bias: jax.Array | None
 ) -> tuple[jax.Array, QArray, QArray]:
-    qx = quantize_on(target.beside_a_product(target.op), recipe.activation, None, x, None, None)
+    qx = quantize_on(target.beside_a_product(target.op), recipe.activation, batch, x, None, None)
     qw = quantized_weight(target, w, recipe.weight)
     return _product(target, qx, qw, bias, x.dtype), qx, qw
 
 
 def backward(
-    target: Target, recipe: Recipe, w_dtype: np.dtype[Any], g: jax.Array, x: QArray | None, w: QArray | None, key: Any
+    target: Target, recipe: Recipe, batch: Names, w_dtype: np.dtype[Any], g: jax.Array, x: Any, w: Any, key: Any
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """The gradients at the rounded x and w, passed straight through the rounding."""
     others = target.beside_a_product(target.op)
+    key = jax.random.fold_in(key, jax.lax.axis_index(batch)) if batch and recipe.stochastic else key
 
     def product(number: int, left: jax.Array, saved: QArray, dtype: np.dtype[Any]) -> jax.Array:
         if recipe.gradient is None:
@@ -54,7 +56,8 @@ def backward(
             values = pad_to(values, (len(values), round_up(values.shape[1], _DEPTH_MULTIPLE)))
             noise = jax.random.fold_in(key, 2 * number + side) if recipe.stochastic else None
             rotated = _rotate(values) if recipe.hadamard else values
-            operands.append(quantize_on(others, recipe.gradient, None, rotated, None, noise))
+            split = () if side and saved is w else batch
+            operands.append(quantize_on(others, recipe.gradient, split, rotated, None, noise))
         return _product(target, operands[0], operands[1], None, dtype)
 
     return product(0, g, w, g.dtype) if w else None, product(1, g.T, x, w_dtype) if x else None
@@ -71,5 +74,5 @@ def _product(target: Target, x: QArray, w: QArray, bias: jax.Array | None, dtype
 
 def _rotate(values: jax.Array) -> jax.Array:
     """The rotation is orthogonal, and so cancels between a product's operands."""
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), (1, _ROTATED)) * np.float32(_ROTATED**-0.5)
-    return hadamard_transform(values.astype(F32).reshape(-1, _ROTATED) * signs).reshape(values.shape)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), (1, ROTATED)) * np.float32(ROTATED**-0.5)
+    return hadamard_transform(values.astype(F32).reshape(-1, ROTATED) * signs).reshape(values.shape)

@@ -11,7 +11,9 @@ from jaxq.formats import scales
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import PORTABLE
 from jaxq.formats.qarray import QArray
+from jaxq.formats.sharding import Names
 from jaxq.ops.dispatch import Target
+from jaxq.ops.sharded import shared_maximum
 from jaxq.training.recipes import Recipe
 
 Formats = tuple[Format | None, Format | None]  # Of a matrix and of its transpose, or None for one that is not needed.
@@ -23,22 +25,22 @@ def saved_formats(recipe: Recipe) -> tuple[Format, Format]:
 
 
 def forward(
-    target: Target, recipe: Recipe, wants: tuple[bool, bool], x: jax.Array, w: jax.Array, bias: Any, given: Any
+    target: Target, recipe: Recipe, batch: Names, wants: tuple[bool, bool], x: Any, w: Any, bias: Any, given: Any
 ) -> tuple[jax.Array, QArray | None, QArray | None, list[Any]]:
     """The result, what the gradients of w and of x need, and the amaxes if scales are `given`."""
     x_format, w_format = saved_formats(recipe)
-    qx, saved_x, x_amax = cast(target, recipe, x, (recipe.activation, x_format if wants[1] else None), given[0])
-    qw, saved_w, w_amax = cast(target, recipe, w, (recipe.weight, w_format if wants[0] else None), given[1])
+    qx, saved_x, x_amax = cast(target, recipe, batch, x, (recipe.activation, x_format if wants[1] else None), given[0])
+    qw, saved_w, w_amax = cast(target, recipe, (), w, (recipe.weight, w_format if wants[0] else None), given[1])
     y = target.run("linear", qx, qw, bias, None, out_dtype=x.dtype, fast_accum=recipe.fast_accum)
     return y, saved_x, saved_w, [x_amax, w_amax]
 
 
 def backward(
-    target: Target, recipe: Recipe, w_dtype: np.dtype[Any], g: jax.Array, x: QArray | None, w: QArray | None, given: Any
+    target: Target, recipe: Recipe, batch: Names, w_dtype: np.dtype[Any], g: jax.Array, x: Any, w: Any, given: Any
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None]:
     """The gradients of x and w, and g's amax if its scale is `given`."""
     formats = recipe.gradient if w else None, recipe.gradient if x else None
-    by_row, by_column, amax = cast(target, recipe, g, formats, given)
+    by_row, by_column, amax = cast(target, recipe, batch, g, formats, given)
     dx, dw = (
         target.run("linear", left, right, None, None, out_dtype=dtype, fast_accum=False) if right else None
         for left, right, dtype in ((by_row, w, g.dtype), (by_column, x, w_dtype))
@@ -47,30 +49,32 @@ def backward(
 
 
 def cast(
-    target: Target, recipe: Recipe, x: jax.Array, formats: Formats, given: jax.Array | None
+    target: Target, recipe: Recipe, batch: Names, x: jax.Array, formats: Formats, given: jax.Array | None
 ) -> tuple[QArray | None, QArray | None, jax.Array | None]:
-    """x is read once, and once more if its scales need that."""
+    """x, whose rows are split over `batch`, is read once, and once more if its scales need that."""
     target = target.beside_a_product(target.op)
-    outers = _outer_scales(target, recipe, x, formats, None if given is None else given.reshape(1, 1))
+    outers = _outer_scales(target, recipe, batch, x, formats, None if given is None else given.reshape(1, 1))
     *sides, amax = target.run("cast", x, outers, formats=formats, measures=given is not None)
     first, second = (
-        QArray(side[0], side[1], None, format) if format else None for side, format in zip(sides, formats, strict=True)
+        QArray(side[0], side[1] if outer is None else outer, None, format) if format else None
+        for side, outer, format in zip(sides, outers, formats, strict=True)
     )
     return first, second, None if amax is None else amax.reshape(())
 
 
-def _outer_scales(target: Target, recipe: Recipe, x: jax.Array, formats: Formats, given: jax.Array | None) -> Any:
+def _outer_scales(target: Target, recipe: Recipe, batch: Names, x: jax.Array, formats: Formats, given: Any) -> Any:
     format = formats[0] or formats[1]
     if format and format.per_tensor and given is None:
-        given = target.run("outer_scale", x, format=format)
+        given = shared_maximum(target.run("outer_scale", x, format=format), batch)
     elif format and given is not None and recipe.history:  # Until there is a history, x's own amax stands in.
-        own = scales.f32_scale(target.run("maxima", x, given)[1].max(keepdims=True, initial=0), format, PORTABLE)
-        given = jnp.where(given > 0, given, own)
+        own = shared_maximum(target.run("maxima", x, given)[1].max(keepdims=True, initial=0), batch)
+        given = jnp.where(given > 0, given, scales.f32_scale(own, format, PORTABLE))
     elif given is not None:
         given = scales.fixed_scale(given)
-    maxima = (
-        target.run("maxima", x, None) if any(each and each.block == (1, None) for each in formats) else (None, None)
-    )
+    maxima: tuple[Any, Any] = None, None
+    if any(each and each.block == (1, None) for each in formats):
+        rows, columns = target.run("maxima", x, None)
+        maxima = rows, shared_maximum(columns, batch)
 
     def outer(format: Format | None, amaxes: Any) -> jax.Array | None:
         if format is None or format.block[1]:

@@ -1,6 +1,7 @@
 """`training.linear`: the two passes as one differentiable function."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +15,14 @@ from jaxq.training.state import recorded, scales_of
 
 class _Static(NamedTuple):
     recipe: Recipe
+    axis_name: Hashable | None
     backend: str | None
     w_dtype: Any
     bias_dtype: Any
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"recipe": self.recipe, "axis_name": self.axis_name, "backend": self.backend}
 
 
 def linear(
@@ -27,6 +33,7 @@ def linear(
     recipe: str | Recipe = "fp8",
     state: Any = None,
     key: jax.Array | None = None,
+    axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> jax.Array:
     """`x @ w.T + bias` in x's type, with three products rounded as the recipe says. It saves only rounded operands.
@@ -38,6 +45,7 @@ def linear(
         recipe: A name or a `Recipe`.
         state: For a recipe with a history, this layer's, from `new_state`. The backward pass writes to it.
         key: For a recipe that rounds stochastically: a new one for each call.
+        axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     recipe, x, w = get_recipe(recipe), arguments.array("x", x), arguments.array("w", w)
@@ -45,26 +53,31 @@ def linear(
     if state is not None and not isinstance(state, jax.Ref):
         raise TypeError(f"state is a {type(state).__name__}; pass a jax.Ref, from new_state or jax.new_ref")
     scales = None if state is None else scales_of(state[...], recipe)
-    return _linear(
-        _Static(recipe, backend, w.dtype, None if bias is None else bias.dtype), x, w, bias, scales, state, key
+    static = _Static(recipe, axis_name, backend, w.dtype, None if bias is None else bias.dtype)
+    return _linear(static, *_varying_alike(x, w, bias), scales, state, key)
+
+
+def _varying_alike(*arrays: Any) -> Any:
+    """Under `shard_map`, JAX then sums the gradient of what was the same on every device."""
+    varying = frozenset().union(*(jax.typeof(each).mat.varying for each in jax.tree.leaves(arrays)))
+    return jax.tree.map(
+        lambda each: jax.lax.pcast(each, tuple(varying - jax.typeof(each).mat.varying), to="varying"), arrays
     )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any, _state: Any, _key: Any) -> jax.Array:
-    return forward(x, w, bias, recipe=static.recipe, scales=scales, wants=(False, False), backend=static.backend)[0]
+    return forward(x, w, bias, scales=scales, wants=(False, False), **static.options)[0]
 
 
 def _forward(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any, state: Any, key: Any) -> Any:
-    y, saved = forward(x, w, bias, recipe=static.recipe, scales=scales, backend=static.backend)
+    y, saved = forward(x, w, bias, scales=scales, **static.options)
     return y, (saved, scales, state, key)
 
 
 def _backward(static: _Static, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
     saved, scales, state, key = residuals
-    dx, dw, dbias, amaxes = backward(
-        saved, g, recipe=static.recipe, w_dtype=static.w_dtype, scales=scales, key=key, backend=static.backend
-    )
+    dx, dw, dbias, amaxes = backward(saved, g, w_dtype=static.w_dtype, scales=scales, key=key, **static.options)
     if amaxes is not None:
         state[...] = recorded(state[...], amaxes)
     return dx, dw, None if static.bias_dtype is None else dbias.astype(static.bias_dtype), None, None, None

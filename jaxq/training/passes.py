@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.formats.format import F32
 from jaxq.formats.qarray import QArray
+from jaxq.formats.sharding import Names
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.sharded import Axes, over_shards, shared_maximum
 from jaxq.training import emulated, fp8
 from jaxq.training.recipes import Recipe, get_recipe
 
@@ -39,6 +42,7 @@ def forward(
     recipe: str | Recipe = "fp8",
     scales: jax.Array | None = None,
     wants: tuple[bool, bool] = (True, True),
+    axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> tuple[jax.Array, Saved]:
     """`x @ w.T + bias` in x's type, and what `backward` needs.
@@ -50,6 +54,7 @@ def forward(
         recipe: A name or a `Recipe`.
         scales: For a per-tensor recipe, f32 [3]: those of x, w and the gradient, as from `scales_of`.
         wants: Whether `backward` is to find the gradients of x and of w.
+        axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     recipe = get_recipe(recipe)
@@ -59,7 +64,9 @@ def forward(
     if bias is not None:
         bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:1], "one value for each row of w")
     target = target_for("training.forward", backend, x, w)
-    return _forward(target, recipe, (bool(wants[0]), bool(wants[1])), x, w, bias, _checked(scales, recipe))
+    return _forward(
+        target, recipe, _names(axis_name), (bool(wants[0]), bool(wants[1])), x, w, bias, _checked(scales, recipe)
+    )
 
 
 def backward(
@@ -70,17 +77,20 @@ def backward(
     w_dtype: DTypeLike,
     scales: jax.Array | None = None,
     key: jax.Array | None = None,
+    axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
     """The gradients of x and w if `forward` was told to want them, the bias's in f32, and the amaxes for `recorded`.
 
-    `g` is the result's gradient, and `key` is for a recipe that rounds stochastically.
+    `g` is the result's gradient, and `key` is for a recipe that rounds stochastically. With `axis_name`, the
+    gradients are this shard's alone.
     """
     recipe, g = get_recipe(recipe), arguments.array("g", g)
     if recipe.stochastic and key is None:
         raise ValueError("the recipe rounds stochastically; pass a key")
     target = target_for("training.backward", backend, g)
-    return _backward(target, recipe, arguments.dtype("w_dtype", w_dtype), saved, g, _checked(scales, recipe), key)
+    w_dtype = arguments.dtype("w_dtype", w_dtype)
+    return _backward(target, recipe, _names(axis_name), w_dtype, saved, g, _checked(scales, recipe), key)
 
 
 def quantized_weight(w: ArrayLike, recipe: str | Recipe, *, scales: jax.Array | None = None) -> QArray:
@@ -104,41 +114,74 @@ def _checked(scales: jax.Array | None, recipe: Recipe) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _quantized_weight(target: Target, recipe: Recipe, w: jax.Array, scale: jax.Array | None) -> Any:
-    if recipe.on_fp8_cores:
-        return fp8.cast(target, recipe, w, (recipe.weight, None), scale)[0]
-    return emulated.quantized_weight(target, w, recipe.weight)
+    def shard(_: Axes, w: jax.Array, scale: jax.Array | None) -> QArray | None:
+        if recipe.on_fp8_cores:
+            return fp8.cast(target, recipe, (), w, (recipe.weight, None), scale)[0]
+        return emulated.quantized_weight(target, w, recipe.weight)
+
+    return over_shards(shard, "", w=(w, ""), scales=(scale, ""))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _forward(
-    target: Target, recipe: Recipe, wants: tuple[bool, bool], x: jax.Array, w: jax.Array, bias: Any, given: list[Any]
+    target: Target, recipe: Recipe, outer: Names, wants: tuple[bool, bool], x: Any, w: Any, bias: Any, given: list[Any]
 ) -> tuple[jax.Array, Saved]:
-    rows, amaxes = _as_rows(x), [None]
-    if recipe.on_fp8_cores:
-        y, saved_x, saved_w, amaxes = fp8.forward(target, recipe, wants, rows, w, bias, given)
-    else:
-        y, saved_x, saved_w = emulated.forward(target, recipe, rows, w, bias)
-    x_parts, w_parts = (
-        (q.codes, q.scales, q.global_scale) if q and is_needed else None
-        for q, is_needed in ((saved_x, wants[1]), (saved_w, wants[0]))
-    )
-    saved = Saved(x_parts, w_parts, None if amaxes[0] is None else jnp.array(amaxes))
-    return y.reshape(*x.shape[:-1], len(w)), saved
+    def shard(axes: Axes, x: jax.Array, w: jax.Array, bias: Any, given: list[Any]) -> tuple[jax.Array, Saved]:
+        axes.keep_rows("x", x.shape, _rows_in_a_block(recipe))
+        rows, batch, amaxes = _as_rows(x), outer + axes("*"), [None]
+        if recipe.on_fp8_cores:
+            y, saved_x, saved_w, amaxes = fp8.forward(target, recipe, batch, wants, rows, w, bias, given)
+        else:
+            y, saved_x, saved_w = emulated.forward(target, recipe, batch, rows, w, bias)
+        x_parts, w_parts = (
+            (q.codes, q.scales, q.global_scale) if q and is_needed else None
+            for q, is_needed in ((saved_x, wants[1]), (saved_w, wants[0]))
+        )
+        saved = Saved(x_parts, w_parts, None if amaxes[0] is None else shared_maximum(jnp.array(amaxes), batch))
+        return y.reshape(*x.shape[:-1], len(w)), saved
+
+    results = "*_", _labels(recipe, wants[1])
+    return over_shards(shard, results, x=(x, "*_"), w=(w, ""), bias=(bias, ""), scales=(given, ""))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _backward(
-    target: Target, recipe: Recipe, w_dtype: np.dtype[Any], saved: Saved, g: jax.Array, given: list[Any], key: Any
+    target: Target, recipe: Recipe, outer: Names, w_dtype: np.dtype[Any], saved: Saved, g: Any, given: Any, key: Any
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
-    rows, amax = _as_rows(g), None
-    formats = fp8.saved_formats(recipe) if recipe.on_fp8_cores else (recipe.activation, recipe.weight)
-    x, w = (parts and QArray(parts[0], parts[1], parts[2], each) for parts, each in zip(saved, formats, strict=False))
-    if recipe.on_fp8_cores:
-        dx, dw, amax = fp8.backward(target, recipe, w_dtype, rows, x, w, given[2])
-    else:
-        dx, dw = emulated.backward(target, recipe, w_dtype, rows, x, w, key)
-    dx = None if dx is None else dx.reshape(*g.shape[:-1], dx.shape[1])
-    return dx, dw, rows.sum(0, F32), None if amax is None else jnp.append(saved.amaxes, amax)
+    def shard(axes: Axes, saved: Saved, g: jax.Array, given: list[Any], key: Any) -> tuple[Any, ...]:
+        rows, batch, dtype, amax = _as_rows(g), outer + axes("*"), F32 if axes("*") else w_dtype, None
+        formats = fp8.saved_formats(recipe) if recipe.on_fp8_cores else (recipe.activation, recipe.weight)
+        x, w = (
+            parts and QArray(parts[0], parts[1], parts[2], each) for parts, each in zip(saved, formats, strict=False)
+        )
+        if recipe.on_fp8_cores:
+            dx, dw, amax = fp8.backward(target, recipe, batch, dtype, rows, x, w, given[2])
+        else:
+            dx, dw = emulated.backward(target, recipe, batch, dtype, rows, x, w, key)
+        return (
+            None if dx is None else dx.reshape(*g.shape[:-1], dx.shape[1]),
+            None if dw is None else axes.sum(dw, "*").astype(w_dtype),
+            axes.sum(rows.sum(0, F32), "*"),
+            None if amax is None else jnp.append(saved.amaxes, shared_maximum(amax, batch)),
+        )
+
+    kept = saved, _labels(recipe, saved.x is not None)
+    return over_shards(shard, ("*_", "", "", ""), saved=kept, g=(g, "*_"), scales=(given, ""), key=(key, ""))
+
+
+def _labels(recipe: Recipe, has_x: bool) -> Saved:
+    transposed = "_#", "_#" if recipe.weight.block[1] else "", ""
+    return Saved("" if not has_x else transposed if recipe.on_fp8_cores else ("#_", "#_", ""), "", "")
+
+
+def _rows_in_a_block(recipe: Recipe) -> int:
+    """The product that gives w's gradient has blocks along the rows."""
+    along = recipe.gradient and recipe.gradient.block[1], recipe.on_fp8_cores and recipe.weight.block[1]
+    return math.lcm(*(each or 1 for each in (recipe.activation.block[0], *along, recipe.hadamard and emulated.ROTATED)))
+
+
+def _names(axis_name: Hashable | None) -> Names:
+    return tuple(jax.tree.leaves(axis_name))
 
 
 def _as_rows(array: jax.Array) -> jax.Array:

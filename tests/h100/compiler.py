@@ -23,13 +23,18 @@ class Compiled:
     temporary_bytes: int
 
 
-def compile_for_h100(function, *shapes):
+def h100s(count):
     config = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
-    device = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=config).devices[0]
-    placed = jax.tree.map(
-        lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=SingleDeviceSharding(device)), shapes
-    )
-    mesh = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu"))
+    return topologies.get_topology_desc(platform="cuda", topology=f"1x1x{count}", target_config=config).devices
+
+
+def compile_for_h100(function, *shapes, mesh=None):
+    """With a mesh of `h100s`, the shapes have shardings of their own."""
+    placed, axes = shapes, mesh.abstract_mesh if mesh else AbstractMesh((), ())
+    if mesh is None:
+        sharding = SingleDeviceSharding(h100s(1)[0])
+        placed = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), shapes)
+    mesh = axes.update(abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu"))
     with tempfile.TemporaryDirectory() as folder:
         with use_abstract_mesh(mesh), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_PTX="1"):
             lowered = jax.jit(function).trace(*placed).lower(lowering_platforms=("cuda",))

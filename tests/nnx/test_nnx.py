@@ -108,3 +108,20 @@ def test_a_tiny_transformer_learns_real_text():
     assert final < 0.6 * first
     assert np.mean(fp8[-10:]) == pytest.approx(final, rel=0.01)
     assert np.mean(fp4[-10:]) == pytest.approx(final, rel=0.05)
+
+
+def test_a_data_parallel_step():
+    @nnx.jit
+    def step(model, x):
+        gradients = nnx.grad(lambda model: jnp.square(model(x)).mean())(model)
+        jaxq.nnx.advance(model)
+        return gradients["kernel"][...], model.scaling[...]
+
+    def layer():
+        return jaxq.nnx.Linear(128, 16, recipe="fp8_delayed", rngs=nnx.Rngs(0))
+
+    want = step(layer(), X)
+    with jax.set_mesh(jax.make_mesh((8,), ("data",), devices=jax.devices("cpu"))):
+        got = step(layer(), jax.device_put(X, jax.P("data")))
+    for each, other in zip(got, want, strict=True):
+        assert_product(each, np.asarray(other), 1e-3)

@@ -1,0 +1,81 @@
+"""How a `QArray` is split between devices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxq.formats.format import Format
+from jaxq.formats.qarray import QArray
+
+Names = tuple[Any, ...]  # The mesh axes over which one axis of an array is split.
+
+_MOST_SHARDS = 64  # That a message lists.
+
+
+def shard(q: Any, sharding: NamedSharding) -> Any:
+    """Places a `QArray`, or an array, so that each device has whole blocks and their scales."""
+    return jax.device_put(q, shardings_of(q, sharding))
+
+
+def shardings_of(q: Any, sharding: NamedSharding, *, name: str = "q") -> Any:
+    """The sharding of each part of a `QArray` whose values have this one. Each `spec` suits `shard_map`.
+
+    Raises ValueError if that would cut a block or a packed byte. An array has the sharding itself.
+    """
+    if not hasattr(q, "shape"):
+        raise TypeError(f"{name} is a {type(q).__name__}; pass one array or QArray, and build Experts from those")
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"the sharding of {name} is a {type(sharding).__name__}; pass a NamedSharding")
+    if len(sharding.spec) > len(q.shape):
+        raise ValueError(f"{name} has shape {q.shape}, too few axes for {sharding.spec}")
+    names = names_of(sharding.spec, len(q.shape))
+    codes, format = (q.codes.shape, q.format) if isinstance(q, QArray) else (q.shape, None)
+    refuse_cuts(name, q.shape, [count_of(each, sharding.mesh) for each in names], units_of(format))
+
+    def of_part(part: Any) -> NamedSharding:
+        """A scale that is the same all along an axis is on every device."""
+        kept = (
+            each if length == whole or length > 1 else ()
+            for each, length, whole in zip(names, part.shape, codes, strict=False)
+        )
+        return sharding.update(spec=spec_of(list(kept)))
+
+    return jax.tree.map(of_part, q)
+
+
+def units_of(format: Format | None) -> tuple[int, int]:
+    """The rows and columns that must stay together."""
+    return (1, 1) if format is None else (format.block[0] or 1, math.lcm(format.block[1] or 1, format.codes_per_byte))
+
+
+def refuse_cuts(name: str, shape: Sequence[int], counts: Sequence[int], units: Sequence[int]) -> None:
+    """`units` are those of the last axes."""
+    for axis, (length, count, unit) in enumerate(
+        zip(shape, counts, (*[1] * len(shape), *units)[len(units) :], strict=True)
+    ):
+        if count > 1 and length % (count * unit):
+            problem = f"cut its blocks of {unit}" if unit > 1 else "be unequal"
+            raise ValueError(
+                f"{count} shards of {name}'s axis {axis}, of length {length}, would {problem}; "
+                f"the valid shard counts are {shard_counts(length, unit)}"
+            )
+
+
+def shard_counts(length: int, unit: int) -> str:
+    return ", ".join(str(count) for count in range(1, _MOST_SHARDS + 1) if count == 1 or length % (count * unit) == 0)
+
+
+def names_of(spec: PartitionSpec, rank: int) -> list[Names]:
+    names = [each if isinstance(each, tuple) else () if each is None else (each,) for each in spec]
+    return names + [()] * (rank - len(names))
+
+
+def spec_of(names: Sequence[Names]) -> PartitionSpec:
+    return PartitionSpec(*(each or None for each in names))
+
+
+def count_of(names: Names, mesh: Any) -> int:
+    return math.prod(mesh.shape[each] for each in names)
