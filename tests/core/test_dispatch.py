@@ -24,7 +24,7 @@ def on(device_kind):
     [
         ((4096, 4096, 4096), "fp8", "mosaic", "linear: mosaic on NVIDIA H200"),
         ((16, 4096, 4100), "fp8", "triton", "mosaic would copy w"),
-        ((16, 4096, 4096), None, "triton", "mosaic needs both operands in FP8"),
+        ((16, 4096, 4100), None, "triton", "mosaic needs K to be a multiple of 64"),
         ((16, 4096, 4096), "mxfp4", "xla", "triton needs 4-bit weights"),
     ],
 )

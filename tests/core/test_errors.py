@@ -48,7 +48,7 @@ BAD_CALLS = [
     (ValueError, r"bias has shape \(64,\)", lambda: jaxq.linear(X, X, X[0])),
     (ValueError, "pass act_format", lambda: jaxq.linear(X, X, act_scale=1.0)),
     (TypeError, "already quantized", lambda: jaxq.linear(fp8(), X, act_format="fp8")),
-    (ValueError, "both operands in FP8", lambda: jaxq.linear(X, fp8(), backend="mosaic")),
+    (ValueError, "needs quantized weights", lambda: jaxq.linear(X, X, backend="mosaic")),
     (ValueError, "multiple of 32", lambda: jaxq.act_qdq(X[:, :48])),
     (ValueError, "up has shape", lambda: jaxq.swiglu_qdq(X, X[:2])),
     (ValueError, "route_weight has shape", lambda: jaxq.swiglu_qdq(X, X, X[0])),
