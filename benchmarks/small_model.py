@@ -58,6 +58,8 @@ def train(size: Size, recipe: str | jaxq.training.Recipe | None) -> tuple[Transf
         jaxq.nnx.train_model(model, recipe)
     rate = optax.warmup_cosine_decay_schedule(0, 2e-3, size.steps // 10, size.steps)
     optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate)), wrt=nnx.Param)
+    for each in (model, optimizer):  # Or with delayed scaling, the step would compile twice.
+        nnx.update(each, jax.device_put(nnx.state(each, nnx.Variable), jax.devices()[0]))
 
     @nnx.jit
     def step(model: Transformer, optimizer: nnx.Optimizer[Transformer], text: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from jax._src import config, sharding_impls
+from jax._src import config, core, sharding_impls
 
 
 def unchecked_varying_axes() -> AbstractContextManager[None]:
@@ -17,6 +17,11 @@ def is_partitioned(context: Any) -> bool:
     if isinstance(axes, sharding_impls.SPMDAxisContext):
         return any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
     return axes.num_devices > 1
+
+
+def vmapped_mesh_axes() -> frozenset[Any]:
+    """The Explicit axes over which an enclosing `vmap`'s batch is split. `shard_map` cannot take them."""
+    return core.get_axis_env().explicit_mesh_axis_names
 
 
 def mosaic_interpreter() -> Any:

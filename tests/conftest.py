@@ -4,6 +4,8 @@ import hypothesis
 import jax
 import pytest
 
+from tests.support import HAS_TRITON
+
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -16,6 +18,24 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _optimizations(request):
+    """On a CPU, compiling is most of the time. Tests of rounding keep the optimizer, which could spoil it."""
+    is_quick = request.node.get_closest_marker("unoptimized") is not None and jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test that names Triton is skipped with a jax that has none."""
+    try:
+        return (yield)
+    except (ValueError, AssertionError) as error:
+        if "backend='triton' cannot be imported" in str(error) and not HAS_TRITON:
+            pytest.skip("this jax has no Pallas Triton")
+        raise
 
 
 @pytest.fixture(scope="session", params=["xla", "triton"])

@@ -15,6 +15,7 @@ from tests import oracle
 from tests.oracle import BF16
 
 ROOT = pathlib.Path(__file__).parents[1]
+HAS_TRITON = jax.__version_info__ < (0, 12, 2)
 
 
 def normal(shape, dtype=BF16, seed=0):

@@ -1,6 +1,6 @@
 """Converts a model's linear layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -47,9 +47,8 @@ def quantize_model(
                 packed[tie] = PackedWeight(_quantized(layer, weight, format))
             except RuntimeError as error:
                 raise RuntimeError(f"cannot quantize {name}.weight: {error}") from error
-        replacements[layer] = QuantizedLinear(packed[tie], layer.bias, weight.dtype, act_format).train(layer.training)
-    for name, layer in layers.items():
-        model.set_submodule(name, replacements[layer])
+        replacements[layer] = QuantizedLinear(packed[tie], layer.bias, weight.dtype, act_format)
+    _replace(model, layers, replacements)
     return model
 
 
@@ -67,8 +66,7 @@ def train_model(model: Model, recipe: str | jaxq.training.Recipe, *, skip: Itera
         layer: TrainingLinear(layer.weight, layer.bias, recipe, linear_weight(layer) is not layer.weight)
         for layer in layers.values()
     }
-    for name, layer in layers.items():
-        model.set_submodule(name, replacements[layer].train(layer.training))
+    _replace(model, layers, replacements)
     if recipe.history:  # The first rank's amaxes must not overwrite the others' in the middle of a step.
         private.spare_from_broadcasts(model, [f"{name}.scaling" for name in layers])
     return model
@@ -82,21 +80,21 @@ def advance(model: nn.Module) -> None:
     states = [each.scaling for each in model.modules() if isinstance(each, TrainingLinear) and each.scaling is not None]
     groups = [each.process_group for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
     if states and groups:
-        amaxes = torch.stack([state[:, 0] for state in states])  # As bits, which are in the order of their values.
+        amaxes = torch.cat([state.flatten() for state in states])  # As bits, which are in the order of their values.
         torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, groups[0])
-        for state, shared in zip(states, amaxes, strict=True):
-            state[:, 0] = shared
+        for state, shared in zip(states, amaxes.split([each.numel() for each in states]), strict=True):
+            state.copy_(shared.view_as(state))
     for state in states:
         state.copy_(advanced(state))
 
 
 def export(model: nn.Module) -> dict[str, Any]:
     """A trained model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in]."""
-    tensors: dict[str, Any] = model.state_dict()
+    tensors: dict[str, Any] = (model := private.unwrapped(model)).state_dict()
     for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, TrainingLinear):
-            tensors[f"{name}.weight"] = layer.quantized_weight()
-            tensors.pop(f"{name}.scaling", None)
+            tensors[f"{name}.weight".lstrip(".")] = layer.quantized_weight()
+            tensors.pop(f"{name}.scaling".lstrip("."), None)
     # NumPy keeps 64-bit buffers as they are.
     return {
         name: value.numpy(force=True)
@@ -111,6 +109,8 @@ def linear_weight(module: nn.Module) -> torch.Tensor | None:
     kind = type(module)
     if isinstance(module, TrainingLinear):
         return module.matrix()
+    if "weight" not in dict(module.named_parameters(recurse=False)):  # A hook, such as spectral_norm's, computes it.
+        return None
     if kind is nn.Linear:
         return module.get_parameter("weight")
     is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")  # GPT-2's linear layer.
@@ -130,6 +130,17 @@ def _layers(model: nn.Module, skip: Iterable[str]) -> dict[str, Any]:
             "a lone layer needs an nn.Sequential"
         )
     return layers
+
+
+def _replace(model: nn.Module, layers: dict[str, Any], replacements: Mapping[Any, nn.Module]) -> None:
+    for name, layer in layers.items():
+        model.set_submodule(name, replacements[layer].train(layer.training))
+    # In evaluation, torch's fused encoder would read the layers' weights and never call them.
+    for parent in model.modules():
+        if isinstance(parent, nn.TransformerEncoderLayer):
+            parent.activation_relu_or_gelu = 0
+        elif isinstance(parent, nn.TransformerEncoder):
+            parent.use_nested_tensor = False
 
 
 def _quantized(layer: nn.Module, weight: torch.Tensor, format: jaxq.Format) -> QTensor:

@@ -25,6 +25,13 @@ def spare_from_broadcasts(model: torch.nn.Module, buffers: Sequence[str]) -> Non
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(spared))
 
 
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """What `torch.compile` and `DistributedDataParallel` were given."""
+    is_parallel = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    inner = model._modules.get("module" if is_parallel else "_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
 def current_stream(device_index: int) -> int:
     """`torch.cuda.current_stream(device_index).cuda_stream`, many times sooner."""
     return torch._C._cuda_getCurrentRawStream(device_index)

@@ -30,6 +30,7 @@ class TrainingLinear(nn.Module):
         self.out_features, self.in_features = self.matrix().shape
         state = weight.new_zeros((3, 1 + recipe.history), dtype=torch.int32)
         self.register_buffer("scaling", state if recipe.history else None)
+        self.register_load_state_dict_pre_hook(_start_a_missing_history)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
@@ -48,6 +49,12 @@ class TrainingLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.recipe.weight.name}"
 
 
+def _start_a_missing_history(layer: TrainingLinear, state: dict[str, Any], prefix: str, *_others: Any) -> None:
+    """So that a checkpoint from before the conversion loads."""
+    if layer.scaling is not None and f"{prefix}weight" in state:
+        state.setdefault(f"{prefix}scaling", torch.zeros_like(layer.scaling))
+
+
 class _Linear(torch.autograd.Function):
     """Not `wrap`'s gradient, which would save the unrounded input and round it again."""
 
@@ -62,6 +69,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            raise RuntimeError("a TrainingLinear has no second derivative; leave create_graph out, or skip the layer")
         seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device=g.device) if ctx.recipe.stochastic else None
         dx, dw, dbias, state = _backward(g, ctx.saved_tensors, ctx.state, seed, ctx.recipe, ctx.w_dtype, ctx.bias_dtype)
         if state is not None:

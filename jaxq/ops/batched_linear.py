@@ -13,6 +13,7 @@ from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.linear import linear_on
 from jaxq.ops.quantize import quantize_on
+from jaxq.ops.sharded import warn_of_auto_axes
 from jaxq.reference.linear import Operand
 
 
@@ -41,6 +42,7 @@ def batched_linear(
     out_format = None if out_format is None else get_format(out_format)
     if out_format and w.shape[0] * w.shape[1] % out_format.codes_per_byte:
         raise ValueError(f"w has shape {w.shape}, but {out_format.name} packs two codes to a byte; make G * R even")
+    warn_of_auto_axes("batched_linear", backend, w)
     return _batched_linear(target_for("batched_linear", backend, x, w), out_dtype, out_format, x, w)
 
 

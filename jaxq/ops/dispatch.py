@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxq import reference
+from jaxq import private_jax, reference
 from jaxq.kernels.call import call_kernel
 from jaxq.kernels.device import CPU, Device, device_for
 
@@ -89,6 +89,8 @@ class Target:
     def _objection(self, backend: str, function: str, args: tuple[Any, ...], options: dict[str, Any]) -> str | None:
         if self.device.interprets and self.backend is None:
             return "would only be interpreted on a CPU"
+        if private_jax.vmapped_mesh_axes():
+            return "cannot run under a vmap whose batch is split between devices, which a leading axis can be"
         try:
             package = _package(backend)
         except ImportError as error:

@@ -58,7 +58,7 @@ def grouped_linear(
         x = arguments.quantizable(x, act_format)
     if out_dtype is None:
         out_dtype = BF16 if isinstance(x, QArray) else x.dtype
-    warn_of_auto_axes("grouped_linear", w)
+    warn_of_auto_axes("grouped_linear", backend, w)
     target = target_for("grouped_linear", backend, x, w)
     return _grouped_linear(target, act_format, arguments.dtype("out_dtype", out_dtype), x, w, bias, sizes)
 

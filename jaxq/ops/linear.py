@@ -14,7 +14,7 @@ from jaxq.formats.qarray import QArray
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.quantize import quantize_on
-from jaxq.ops.sharded import Axes, over_shards
+from jaxq.ops.sharded import Axes, over_shards, warn_of_auto_axes
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.groups import Groups
 from jaxq.reference.linear import Operand, epilogue, smooth_linear
@@ -61,6 +61,7 @@ def linear(
     if out_dtype is None:
         out_dtype = BF16 if isinstance(x, QArray) else x.dtype
     out_dtype = arguments.dtype("out_dtype", out_dtype, WIDE_DTYPES + FP8_DTYPES)
+    warn_of_auto_axes("linear", backend, w)
     return linear_on(
         target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale
     )

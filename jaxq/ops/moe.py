@@ -40,6 +40,7 @@ def moe(x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, b
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     x, ids, weights = _checked(x, experts, ids, weights)
+    warn_of_auto_axes("moe", backend, experts)
     return _over_shards(_moe, "*_", target_for("moe", backend, x, experts), experts, x, ids, weights)
 
 
@@ -52,6 +53,7 @@ def moe_slots(
         Each slot's input to `down`, [..., k, I], and its weighted result in f32, [..., k, H]. With no expert, zeros.
     """
     x, ids, weights = _checked(x, experts, ids, weights)
+    warn_of_auto_axes("moe_slots", backend, experts)
     return _over_shards(
         _moe_slots, ("*_i", "*__"), target_for("moe_slots", backend, x, experts), experts, x, ids, weights
     )
@@ -61,7 +63,6 @@ def _checked(x: Any, experts: Experts, ids: Any, weights: Any) -> tuple[jax.Arra
     if not isinstance(experts, Experts):
         raise TypeError(f"experts is a {type(experts).__name__}; pass jaxq.Experts(gate, up, down)")
     experts.check()
-    warn_of_auto_axes("moe", experts)
     x, ids = arguments.array("x", x), arguments.integers("ids", ids, -1, len(experts) - 1)
     if x.shape[-1] != experts.down.shape[1] or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         raise ValueError(

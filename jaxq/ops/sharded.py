@@ -21,6 +21,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
+from jaxq import private_jax
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names, count_of, names_of, refuse_cuts, shardings_of, spec_of
 
@@ -78,7 +79,8 @@ def over_shards(body: Callable[..., Any], results: Any, **arguments: tuple[Any, 
     """`body(axes, *values)`, given each argument as `(value, labels)`. Labels are a string, or a pytree of them."""
     values = tuple(value for value, _ in arguments.values())
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(values))
-    if (mesh := next((each for each in meshes if each.explicit_axes), None)) is None:
+    vmapped = private_jax.vmapped_mesh_axes()
+    if (mesh := next((each for each in meshes if set(each.explicit_axes) - vmapped), None)) is None:
         return body(Axes(), *values)
     arrays = list(_labelled(arguments))
     axes = _resolve(mesh, arrays)
@@ -89,7 +91,7 @@ def over_shards(body: Callable[..., Any], results: Any, **arguments: tuple[Any, 
             functools.partial(body, axes),
             in_specs=jax.tree.map(lambda each: each.spec, shardings),
             out_specs=jax.tree.map(lambda each: axes.sharding(each).spec, results),
-            axis_names=set(mesh.explicit_axes),
+            axis_names=set(mesh.explicit_axes) - vmapped,
         )(*jax.sharding.reshard(values, shardings))
 
 
@@ -100,13 +102,13 @@ def shared_maximum(x: jax.Array, *axis_names: Any) -> jax.Array:
     return lax.bitcast_convert_type(lax.pmax(lax.bitcast_convert_type(x, np.int32), names), x.dtype)
 
 
-def warn_of_auto_axes(op: str, experts: Any) -> None:
-    """Types do not tell how an array is split over those."""
-    mesh = jax.typeof(jax.tree.leaves(experts)[0]).sharding.mesh
-    if count_of(mesh.auto_axes, mesh) > 1:
+def warn_of_auto_axes(op: str, backend: str | None, weights: Any) -> None:
+    """Types do not tell how an array is split over those, nor what XLA will do about it."""
+    mesh = jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
+    if backend is None and count_of(mesh.auto_axes, mesh) > 1:
         warnings.warn(
-            f"{op}: if the experts are split over the Auto axes {mesh.auto_axes}, XLA sends their weights to every "
-            "device; use Explicit axes or shard_map",
+            f"{op}: over the Auto axes {mesh.auto_axes}, XLA may gather weights on every device; "
+            "use Explicit axes or shard_map, or pass backend='xla' to leave it to XLA",
             stacklevel=3,
         )
 

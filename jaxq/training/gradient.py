@@ -51,7 +51,7 @@ def linear(
     recipe, x, w = get_recipe(recipe), arguments.array("x", x), arguments.array("w", w)
     bias = None if bias is None else arguments.array("bias", bias)
     if state is not None and not isinstance(state, jax.Ref):
-        raise TypeError(f"state is a {type(state).__name__}; pass a jax.Ref, from new_state or jax.new_ref")
+        raise TypeError(f"state is a {type(state).__name__}; pass a jax.Ref, from new_state")
     scales = None if state is None else scales_of(state[...], recipe)
     static = _Static(recipe, axis_name, backend, w.dtype, None if bias is None else bias.dtype)
     return _linear(static, *_varying_alike(x, w, bias), scales, state, key)
@@ -71,12 +71,14 @@ def _linear(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any,
 
 
 def _forward(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any, state: Any, key: Any) -> Any:
+    jax.jit(_refuse_tangents)(x, w)  # Under vmap, custom_jvp alone takes no NumPy array.
     y, saved = forward(x, w, bias, scales=scales, **static.options)
     return y, (saved, scales, state, key)
 
 
 def _backward(static: _Static, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
     saved, scales, state, key = residuals
+    _refuse_tangents(g)
     dx, dw, dbias, amaxes = backward(saved, g, w_dtype=static.w_dtype, scales=scales, key=key, **static.options)
     if amaxes is not None:
         state[...] = recorded(state[...], amaxes)
@@ -84,3 +86,14 @@ def _backward(static: _Static, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
 
 
 _linear.defvjp(_forward, _backward)
+
+
+@jax.custom_jvp
+def _refuse_tangents(*_arrays: jax.Array) -> float:
+    """The passes are differentiated only for a second derivative."""
+    return 0.0
+
+
+@_refuse_tangents.defjvp
+def _(_primals: Any, _tangents: Any) -> Any:
+    raise TypeError("training.linear has no second derivative, which rounding would make zero; use jaxq.linear")

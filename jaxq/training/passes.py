@@ -15,7 +15,7 @@ from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
-from jaxq.ops.sharded import Axes, over_shards, shared_maximum
+from jaxq.ops.sharded import Axes, over_shards, shared_maximum, warn_of_auto_axes
 from jaxq.training import emulated, fp8
 from jaxq.training.recipes import Recipe, get_recipe
 
@@ -63,6 +63,7 @@ def forward(
         raise ValueError(f"x has shape {x.shape} and w {w.shape}, but they must be [..., K] and [N, K]")
     if bias is not None:
         bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:1], "one value for each row of w")
+    warn_of_auto_axes("training", backend, w)
     target = target_for("training.forward", backend, x, w)
     return _forward(
         target, recipe, _names(axis_name), (bool(wants[0]), bool(wants[1])), x, w, bias, _checked(scales, recipe)

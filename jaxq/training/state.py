@@ -5,6 +5,7 @@ are earlier steps', the latest first. Scales come from those alone, so they hold
 is used or recomputed in it. Users store this array, so its layout must not change.
 """
 
+import inspect
 from typing import Any
 
 import jax
@@ -18,8 +19,10 @@ from jaxq.training.recipes import Recipe, get_recipe
 
 
 def new_state(recipe: str | Recipe = "fp8_delayed") -> Any:
-    """A `jax.Ref` for one layer. Store `state[...]`, and restore it with `jax.new_ref`."""
-    return jax.new_ref(jnp.zeros((3, 1 + get_recipe(recipe).history), F32))
+    """A `jax.Ref` for one layer. Store `state[...]`, and restore it by assigning to that."""
+    # Where JAX differentiates Refs by default, `jax.checkpoint` refuses them.
+    options: dict[str, Any] = {"grad": False} if "grad" in inspect.signature(jax.new_ref).parameters else {}
+    return jax.new_ref(jnp.zeros((3, 1 + get_recipe(recipe).history), F32), **options)
 
 
 def advance(states: Any) -> None:

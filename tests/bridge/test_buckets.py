@@ -15,6 +15,8 @@ from torch_bridge import buckets, runtime
 from torch_bridge.cache import Cache
 from torch_bridge.compat import fp8_mm, nvfp4
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.fixture(autouse=True)
 def fresh_caches(monkeypatch):

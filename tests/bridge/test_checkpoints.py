@@ -17,9 +17,12 @@ from tests.oracle import F32
 from tests.support import normal
 from torch_bridge.compat import dspark
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::UserWarning:(modelopt|transformers|compressed_tensors)"
-)
+pytestmark = [
+    pytest.mark.unoptimized,
+    pytest.mark.filterwarnings(
+        "ignore::DeprecationWarning", "ignore::UserWarning:(modelopt|transformers|compressed_tensors)"
+    ),
+]
 
 SIZES = {
     "hidden_size": 128,

@@ -18,7 +18,10 @@ from tests.bridge.test_models import mlp
 from tests.bridge.test_wrap import Pair
 
 # torch warns of its own deprecated parts while it compiles.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::UserWarning:torch")
+pytestmark = [
+    pytest.mark.unoptimized,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::UserWarning:torch"),
+]
 
 FLOOR = dataclasses.replace(jaxq.get_format("mxfp8"), rule="floor")
 

@@ -35,6 +35,9 @@ def main(rank, store):
         torch.testing.assert_close(got, step(alone, amaxes) / 2)
         assert torch.equal(inner[0].scaling, alone[0].scaling)
     assert inner[0].scaling.view(torch.float32)[0, :3].tolist() == [0, 5, 8]
+    inner[0].scaling[1, 9] = int(rank)  # As if one rank alone had resumed.
+    torch_bridge.advance(parallel)
+    assert inner[0].scaling[1, 9] == 1
     torch.distributed.destroy_process_group()
 
 

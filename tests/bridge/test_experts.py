@@ -6,6 +6,8 @@ import torch
 import torch_bridge
 from tests.bridge.support import assert_same, randn
 
+pytestmark = pytest.mark.unoptimized
+
 
 def layer(device, format="mxfp4", count=4, **options):
     shapes = (count, 64, 128), (count, 64, 128), (count, 128, 64)

@@ -13,6 +13,8 @@ import torch_bridge
 from tests import oracle
 from tests.bridge.support import assert_same, randn, to_numpy
 
+pytestmark = pytest.mark.unoptimized
+
 
 def mlp(seed=0):
     torch.manual_seed(seed)

@@ -8,6 +8,8 @@ from tests import oracle
 from tests.bridge.support import assert_same, randn, to_numpy
 from tests.support import assert_product, exact_product
 
+pytestmark = pytest.mark.unoptimized
+
 VIEWS = {
     "transposed": lambda m: m.T,
     "sliced": lambda m: m[:, :32],

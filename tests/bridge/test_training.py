@@ -14,6 +14,8 @@ from tests import oracle
 from tests.bridge.support import assert_same, randn, to_numpy
 from tests.support import assert_product, exact_product
 
+pytestmark = pytest.mark.unoptimized
+
 
 def converted(recipe, device):
     torch.manual_seed(0)
@@ -105,3 +107,25 @@ def test_gpt2s_transposed_layer():
     want = torch.autograd.grad(model(x).square().sum(), weight := model[0].weight)[0]
     got = torch.autograd.grad(torch_bridge.train_model(model, "fp8")(x).square().sum(), weight)[0]
     assert (got - want).norm() < 0.1 * want.norm()
+
+
+def test_torchs_encoder_still_rounds_in_evaluation():
+    layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)
+    model = torch_bridge.train_model(nn.TransformerEncoder(layer, 1), "mxfp4").eval()
+    x, padding = randn(1, 4, 32, dtype=torch.float32), torch.tensor([[False, False, False, True]])
+    want = model(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x, src_key_padding_mask=padding), want)
+
+
+def test_a_plain_checkpoint_loads_and_a_wrapper_exports():
+    model = converted("fp8_delayed", "cpu")
+    model.load_state_dict((plain := nn.Sequential(nn.Linear(64, 64))).state_dict())
+    assert_same(model[0].weight, plain[0].weight)
+    assert set(torch_bridge.export(torch.compile(model, backend="eager"))) == {"0.weight", "0.bias"}
+
+
+def test_a_second_derivative_is_refused():
+    x = randn(2, 64).requires_grad_()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(converted("fp8", "cpu")(x).sum(), x, create_graph=True)

@@ -18,6 +18,8 @@ from tests.bridge.support import assert_same, randn, to_numpy
 from tests.support import run_python
 from torch_bridge import wrap
 
+pytestmark = pytest.mark.unoptimized
+
 Pair = collections.namedtuple("Pair", "low high")
 
 

@@ -2,9 +2,12 @@ import json
 
 import jax
 import numpy as np
+import pytest
 
 import jaxq
 from jaxq.cli import check
+
+pytestmark = pytest.mark.unoptimized
 
 
 def test_every_op_passes(jaxq_command, monkeypatch):

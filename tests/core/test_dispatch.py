@@ -7,7 +7,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 import jaxq
 from jaxq import private_jax
 from tests.oracle import BF16
-from tests.support import normal, run_python
+from tests.support import HAS_TRITON, normal, run_python
 
 
 def explain_product(rows, columns, depth, **options):
@@ -29,6 +29,8 @@ def on(device_kind):
     ],
 )
 def test_hopper_gets_the_fastest_product_that_can_run(shape, act_format, backend, reason):
+    if backend != "mosaic" and not HAS_TRITON:
+        pytest.skip("this jax has no Pallas Triton")
     with on("NVIDIA H200"):
         explanation = explain_product(*shape, act_format=act_format)
     assert explanation.choices[-1].backend == backend
@@ -47,7 +49,7 @@ def test_this_jax_lowers_the_kernels_for_hopper(rows):
         traced = jax.jit(layer).trace(*(jax.ShapeDtypeStruct((each, 512), BF16) for each in (rows, 4096)))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
-    assert "triton" in text
+    assert ("triton" in text) == HAS_TRITON
 
 
 def test_another_device_gets_the_reference():

@@ -13,6 +13,8 @@ from tests import oracle
 from tests.oracle import BF16, E4M3, F32
 from tests.support import assert_product, exact_product, normal
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.fixture(params=["xla", "triton", "mosaic"])
 def backend(request):

@@ -16,6 +16,8 @@ from tests import oracle
 from tests.oracle import BF16, E4M3, E5M2, F16, F32
 from tests.support import assert_product, assert_same_bits, assert_same_parts, exact_product, normal
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.fixture(params=["xla", "triton", "mosaic"])
 def backend(request):

@@ -14,6 +14,8 @@ from tests.core.checkpoint import files
 from tests.oracle import BF16, F32
 from tests.support import assert_same_bits, normal
 
+pytestmark = pytest.mark.unoptimized
+
 LAYERS = {
     "swiglu": ("swiglu", "nvfp4", None),
     "deepseek_v41": ("deepseek_v41", "mxfp4", None),

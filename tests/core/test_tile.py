@@ -6,12 +6,13 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
 
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, F16, F32
 from tests.support import assert_same_bits, normal
+
+plgpu = pytest.importorskip("jax.experimental.pallas.triton")
 
 TILE = (32, 128)
 

@@ -13,6 +13,8 @@ from tests import oracle
 from tests.oracle import BF16, F32
 from tests.support import assert_product, assert_same_bits, exact_product, normal
 
+pytestmark = pytest.mark.unoptimized
+
 # The formats of x, w and g, and of x in the product that gives w's gradient.
 FP8 = {
     "fp8": ("fp8", "fp8", "fp8", "fp8"),
@@ -135,7 +137,8 @@ def test_recomputation_and_resuming_change_nothing():
     state, other = training.new_state(), training.new_state()
     want = list(run(plain, state, (1, 8, 2)))
     got = list(run(recomputed, other, (1, 8)))
-    other = jax.new_ref(jnp.asarray(np.asarray(other[...])))
+    stored, other = np.asarray(other[...]), training.new_state()
+    other[...] = stored
     got += run(recomputed, other, (2,))
     jax.tree.map(assert_same_bits, (got, other[...]), (want, state[...]))
     assert state[0, :5].tolist() == [0, 2, 8, 1, 0]
@@ -148,6 +151,19 @@ def test_a_history_sets_the_scale_and_forgets_overflow(backend):
     np.testing.assert_allclose(y, [[1, 2]], rtol=1e-6)
     training.advance(state)
     assert state[...].max(1).tolist() == [7, 1, 1]
+
+
+def test_each_examples_gradient():
+    x, w, g = operands(3, 8, 32)
+    got = jax.jit(jax.vmap(lambda x, g: both_passes(x, w, g, recipe="fp8")[2]))(x, g)
+    assert_product(got[1], np.outer(rounded(g[1:2], "fp8"), rounded(x[1:2], "fp8")), 1e-3)
+
+
+def test_a_second_derivative_is_refused():
+    x, w, _ = operands(4, 4, 32)
+    slope = jax.grad(lambda x, w: training.linear(x, w).sum())
+    with pytest.raises(TypeError, match="no second derivative"):
+        jax.eval_shape(jax.grad(lambda w: slope(x, w).sum()), w)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from tests import oracle
 from tests.oracle import BF16, F32
 from tests.support import assert_same_bits, assert_same_parts, normal, rmsquant_inputs
 
+pytestmark = pytest.mark.unoptimized
+
 _, *PARAMETERS = rmsquant_inputs((1, 256))
 
 

@@ -41,7 +41,7 @@ def test_column_and_row_parallel():
 
 
 def test_auto_axes_say_that_no_kernel_runs():
-    with pytest.warns(UserWarning, match="slower XLA back end"):
+    with pytest.warns(UserWarning, match="may gather"), pytest.warns(UserWarning, match="slower XLA back end"):
         compiled = mlp(eight(AxisType.Auto))
     assert collectives(compiled.hlo) == ["all-reduce f32[16,4096]"]
 

@@ -13,6 +13,8 @@ from tests import oracle
 from tests.oracle import F32
 from tests.support import assert_product, assert_same_bits, exact_product, normal
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.fixture(autouse=True)
 def _promotion_as_flax_needs_it():
@@ -125,3 +127,13 @@ def test_a_data_parallel_step():
         got = step(layer(), jax.device_put(X, jax.P("data")))
     for each, other in zip(got, want, strict=True):
         assert_product(each, np.asarray(other), 1e-3)
+
+
+def test_a_scan_over_micro_batches():
+    @nnx.jit
+    def step(model):
+        nnx.grad(lambda model: jax.lax.map(model, X.reshape(2, 4, 128)).sum())(model)
+        jaxq.nnx.advance(model)
+
+    step(model := jaxq.nnx.Linear(128, 16, recipe="fp8_delayed", rngs=nnx.Rngs(0)))
+    assert model.scaling[:, 1].tolist() == [np.abs(X).max(), np.abs(model.kernel[...]).max(), 1]

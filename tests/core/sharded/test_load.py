@@ -9,6 +9,8 @@ from tests.core.checkpoint import files
 from tests.core.test_moe import matrices
 from tests.support import assert_same_bits, assert_same_parts, normal
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_row", "fp8_128x128", "nvfp4"])
 def test_each_tensor_takes_the_first_sharding_that_matches(name, mesh, tmp_path):

@@ -22,6 +22,8 @@ from tests.support import (
     run_sharded,
 )
 
+pytestmark = pytest.mark.unoptimized
+
 
 def uneven(shape, dtype=F32, seed=0):
     """Each shard has another amax."""
@@ -207,11 +209,26 @@ def test_auto_axes_gather_no_weight(spec):
         jax.jit(functools.partial(jaxq.linear, backend="triton"))(x, split)
 
 
-def test_experts_on_auto_axes_are_not_moved_silently():
+def test_weights_on_auto_axes_are_not_gathered_silently():
     mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     experts = jaxq.Experts(*(jaxq.shard(w, jax.NamedSharding(mesh, jax.P("model"))) for w in matrices(2, None)))
-    with pytest.warns(UserWarning, match="sends their weights to every device"):
+    with pytest.warns(UserWarning, match="moe: .* may gather weights"):
         jax.jit(jaxq.moe).trace(normal((1, 192)), experts, *routing(1, 2, 1))
+    with pytest.warns(UserWarning, match="linear: .* may gather weights"):
+        jax.jit(jaxq.linear).trace(normal((1, 64)), experts.down[0])
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 4)], ids=str)
+def test_vmap_over_a_split_batch(shape):
+    mesh = jax.make_mesh(shape, ("data", "model")[: len(shape)], devices=jax.devices("cpu")[: np.prod(shape)])
+    x, w = normal((2, 3, 128), F32), jaxq.quantize(uneven((8, 128)), "nvfp4")
+    split = [
+        jaxq.shard(each, jax.NamedSharding(mesh, jax.P(*spec)))
+        for each, spec in ((x, ["data"]), (w, [None, *mesh.axis_names[1:]]))
+    ]
+    got, sent = run_sharded(jax.vmap(functools.partial(jaxq.linear, act_format="fp8"), (0, None)), *split)
+    assert_product(got, exact_product([oracle.quantize(each, "fp8").exact for each in x], w), 1e-5)
+    assert not [each for each in sent if "[8," in each], "the weight has moved"
 
 
 def test_the_manuals_example(tmp_path, monkeypatch):

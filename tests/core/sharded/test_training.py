@@ -11,6 +11,8 @@ from tests.core.test_training import both_passes, operands
 from tests.oracle import F32
 from tests.support import assert_product, normal, run_sharded
 
+pytestmark = pytest.mark.unoptimized
+
 # What the recipe reduces besides the gradients of w and the bias.
 AMAXES = {
     "fp8": {"s32[1,1]"},
