@@ -4,15 +4,20 @@ PYTHON_3_12 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
+SHARDED := tests/core/sharded tests/bridge/test_ddp.py
 
-.PHONY: demo test test-model lint test-latest test-h100 bench
+.PHONY: demo test test-sharded test-model lint test-latest test-h100 bench
 
 demo: .venv/ready
 	.venv/bin/jaxq check
 	.venv/bin/jaxq eval $(MODEL)
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal -m 'not network'
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal -m 'not network' $(SHARDED:%=--ignore=%)
+
+# On eight CPU devices, and on two processes.
+test-sharded: .venv/ready
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal $(SHARDED)
 
 # The tests that download a small language model.
 test-model: .venv/ready
