@@ -56,9 +56,9 @@ class Target:
         partitioned = functools.partial(self._without_kernel, definition)
         return call_kernel(functools.partial(kernel, device=self.device), on_cpu, partitioned, *args)
 
-    def beside_a_product(self, op: str) -> "Target":
+    def beside_a_product(self, op: str | None = None) -> "Target":
         """For another step of the same call. Mosaic has only products, and leaves the rest to whichever is fastest."""
-        return Target(op, None if self.backend == "mosaic" else self.backend, self.device)
+        return Target(op or self.op, None if self.backend == "mosaic" else self.backend, self.device)
 
     def _without_kernel(self, definition: Callable[..., Any], *args: Any) -> Any:
         """XLA cannot split a kernel, and would gather its operands on every device."""

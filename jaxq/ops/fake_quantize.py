@@ -1,7 +1,6 @@
 """`fake_quantize`."""
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxq.formats.format import Format, get_format
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.quantize import kernel_arguments, noise_for
+from jaxq.ops.rows import as_rows
 from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 
@@ -68,8 +68,7 @@ def fake_quantize_on(
         else:
             axes.keep_blocks("x", x.shape, "*k", tile[1:])
             axes.keep_rows("x", x.shape, tile[0])
-            shape = math.prod(x.shape[:-1]), x.shape[-1]
-            matrix, outer, noise = x.reshape(shape), None, None if noise is None else noise.reshape(shape)
+            matrix, outer, noise = as_rows(x), None, None if noise is None else as_rows(noise)
         return target.run("fake_quantize", matrix, outer, noise, format=format, dtype=dtype, tile=tile).reshape(x.shape)
 
     frozen = jax.lax.stop_gradient(x)

@@ -1,7 +1,6 @@
 """`markov_logits` and its cache."""
 
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.format import F32
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.rows import as_rows
 from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.markov import smooth_markov_logits
@@ -85,7 +85,7 @@ def _markov_logits(
     target: Target, base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: MarkovCache | None
 ) -> jax.Array:
     def shard(_: Axes, base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: Any) -> jax.Array:
-        rows = base.reshape(math.prod(prev.shape), len(w2)), prev.reshape(-1), w1, w2
+        rows = as_rows(base), prev.reshape(-1), w1, w2
         y = target.run("markov_logits", *lax.stop_gradient((*rows, cache)))
         return straight_through(y, smooth_markov_logits(*rows)).reshape(base.shape)
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from jaxq.ops import arguments
 from jaxq.ops.dequantize import dequantize
 from jaxq.ops.dispatch import Target, target_for
 from jaxq.ops.experts import Experts
+from jaxq.ops.rows import as_rows
 from jaxq.ops.sharded import Axes, over_shards, warn_of_auto_axes
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.groups import Groups
@@ -84,7 +84,7 @@ def _over_shards(
 
 
 def _moe(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> jax.Array:
-    x, ids, weights = map(_as_rows, tokens)
+    x, ids, weights = map(as_rows, tokens)
     own, own_ids = _share(axes, experts, "i"), _own_ids(axes, experts, ids)
     slots, _, parts = _through(target, own, x, own_ids, weights, F32 if axes("ei") else x.dtype)
     positions, keys, smooth = slots.positions, None, axes.sum(_smooth(own, x, own_ids, weights), "ei")
@@ -99,12 +99,12 @@ def _moe(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> ja
         extra = axes.sum(_through(target, shared, x, *_everyone(x), F32 if axes("j") else x.dtype)[2], "j")
         smooth += axes.sum(_smooth(shared, x, *_everyone(x)), "j")
     factors = None if experts.variant.weighs_hidden else lax.stop_gradient(weights)
-    y = target.beside_a_product(target.op).run("combine", parts, positions, keys, factors, extra, dtype=x.dtype)
+    y = target.beside_a_product().run("combine", parts, positions, keys, factors, extra, dtype=x.dtype)
     return straight_through(y, smooth).reshape(tokens[0].shape)
 
 
 def _moe_slots(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, ids, weights = map(_as_rows, tokens)
+    x, ids, weights = map(as_rows, tokens)
     slots, hidden, parts = _through(target, _share(axes, experts, "i"), x, _own_ids(axes, experts, ids), weights, F32)
     hidden = dequantize(hidden, x.dtype) if isinstance(hidden, QArray) else hidden
     parts = parts if experts.variant.weighs_hidden else parts * slots.weights
@@ -132,7 +132,7 @@ def _through(
 ) -> tuple[Sorted, Operand, jax.Array]:
     """The sorted slots, and their input to `down` and its result. They have no gradient."""
     experts, x, weights = lax.stop_gradient((experts, x, weights))
-    variant, others = experts.variant, target.beside_a_product(target.op)
+    variant, others = experts.variant, target.beside_a_product()
 
     def operand(arrays: list[jax.Array]) -> Operand:
         return (
@@ -168,7 +168,3 @@ def _unsort(rows: jax.Array, positions: jax.Array) -> jax.Array:
     if not rows.size:
         return rows.reshape(*positions.shape, rows.shape[1])
     return rows.at[jnp.where(positions < 0, len(rows), positions)].get(mode="fill", fill_value=0)
-
-
-def _as_rows(array: jax.Array) -> jax.Array:
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

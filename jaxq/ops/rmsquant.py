@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.format import BF16, F32
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.rows import as_rows
 from jaxq.ops.sharded import Axes, over_shards
 
 
@@ -63,7 +64,7 @@ def rmsquant(
 def _rmsquant(target: Target, rms_eps: float, x: jax.Array, *parameters: jax.Array) -> tuple[jax.Array, jax.Array]:
     def shard(_: Axes, x: jax.Array, parameters: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         *leading, width = x.shape
-        inputs = lax.stop_gradient((x.reshape(math.prod(leading), width), *parameters))
+        inputs = lax.stop_gradient((as_rows(x), *parameters))
         packed, norms = target.run("rmsquant", *inputs, rms_eps=rms_eps)
         return packed.reshape(*leading, width // 2), norms.reshape(leading)
 

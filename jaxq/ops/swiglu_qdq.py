@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.minifloat import widen
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.rows import as_rows
 from jaxq.ops.sharded import Axes, over_shards
 from jaxq.reference.gradients import straight_through
 from jaxq.reference.swiglu import smooth_gated
@@ -52,9 +53,8 @@ def _swiglu_qdq(
 ) -> jax.Array:
     def shard(axes: Axes, gate: jax.Array, up: jax.Array, factor: jax.Array | None) -> jax.Array:
         axes.keep_blocks("gate", gate.shape, "*k", (32,))
-        rows, width = math.prod(gate.shape[:-1]), gate.shape[-1]
-        weights = None if factor is None else straight_through(widen(factor), factor).reshape(rows, 1)
-        matrices = gate.reshape(rows, width), up.reshape(rows, width), weights
+        weights = None if factor is None else straight_through(widen(factor), factor).reshape(factor.size, 1)
+        matrices = as_rows(gate), as_rows(up), weights
         rounded = target.run("swiglu_qdq", *lax.stop_gradient(matrices), limit=limit)
         return straight_through(rounded, smooth_gated(*matrices, ExpertVariant(limit))).reshape(gate.shape)
 

@@ -24,7 +24,7 @@ _DEPTH_MULTIPLE = 64  # Of the fastest product, and of every block.
 
 def quantized_weight(target: Target, w: jax.Array, format: Format) -> QArray:
     """NVFP4's global scale is a power of two, which files hold exactly and fused projections can share."""
-    target, scale = target.beside_a_product(target.op), None
+    target, scale = target.beside_a_product(), None
     if format.two_level:
         scale = from_bits((to_bits(target.run("outer_scale", w, format=format)) + FRACTION) & ~FRACTION)
     return quantize_on(target, format, None, w, scale, None)
@@ -33,7 +33,7 @@ def quantized_weight(target: Target, w: jax.Array, format: Format) -> QArray:
 def forward(
     target: Target, recipe: Recipe, batch: Names, x: jax.Array, w: jax.Array, bias: jax.Array | None
 ) -> tuple[jax.Array, QArray, QArray]:
-    qx = quantize_on(target.beside_a_product(target.op), recipe.activation, batch, x, None, None)
+    qx = quantize_on(target.beside_a_product(), recipe.activation, batch, x, None, None)
     qw = quantized_weight(target, w, recipe.weight)
     return _product(target, qx, qw, bias, x.dtype), qx, qw
 
@@ -42,7 +42,7 @@ def backward(
     target: Target, recipe: Recipe, batch: Names, w_dtype: np.dtype[Any], g: jax.Array, x: Any, w: Any, key: Any
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """The gradients at the rounded x and w, passed straight through the rounding."""
-    others = target.beside_a_product(target.op)
+    others = target.beside_a_product()
     key = jax.random.fold_in(key, jax.lax.axis_index(batch)) if batch and recipe.stochastic else key
 
     def product(number: int, left: jax.Array, saved: QArray, dtype: np.dtype[Any]) -> jax.Array:
@@ -68,7 +68,7 @@ def _product(target: Target, x: QArray, w: QArray, bias: jax.Array | None, dtype
     if x.global_scale is not None and w.global_scale is not None:
         w = dataclasses.replace(w, global_scale=x.global_scale * w.global_scale)
         x = dataclasses.replace(x, global_scale=None)
-    values = dequantize(x, BF16 if x.global_scale is None else F32, backend=target.beside_a_product(target.op).backend)
+    values = dequantize(x, BF16 if x.global_scale is None else F32, backend=target.beside_a_product().backend)
     return target.run("linear", values, w, bias, None, out_dtype=dtype, fast_accum=False)
 
 

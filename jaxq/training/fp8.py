@@ -52,7 +52,7 @@ def cast(
     target: Target, recipe: Recipe, batch: Names, x: jax.Array, formats: Formats, given: jax.Array | None
 ) -> tuple[QArray | None, QArray | None, jax.Array | None]:
     """x, whose rows are split over `batch`, is read once, and once more if its scales need that."""
-    target = target.beside_a_product(target.op)
+    target = target.beside_a_product()
     outers = _outer_scales(target, recipe, batch, x, formats, None if given is None else given.reshape(1, 1))
     *sides, amax = target.run("cast", x, outers, formats=formats, measures=given is not None)
     first, second = (

@@ -15,6 +15,7 @@ from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
+from jaxq.ops.rows import as_rows
 from jaxq.ops.sharded import Axes, over_shards, shared_maximum, warn_of_auto_axes
 from jaxq.training import emulated, fp8
 from jaxq.training.recipes import Recipe, get_recipe
@@ -129,7 +130,7 @@ def _forward(
 ) -> tuple[jax.Array, Saved]:
     def shard(axes: Axes, x: jax.Array, w: jax.Array, bias: Any, given: list[Any]) -> tuple[jax.Array, Saved]:
         axes.keep_rows("x", x.shape, _rows_in_a_block(recipe))
-        rows, batch, amaxes = _as_rows(x), outer + axes("*"), [None]
+        rows, batch, amaxes = as_rows(x), outer + axes("*"), [None]
         if recipe.on_fp8_cores:
             y, saved_x, saved_w, amaxes = fp8.forward(target, recipe, batch, wants, rows, w, bias, given)
         else:
@@ -150,7 +151,7 @@ def _backward(
     target: Target, recipe: Recipe, outer: Names, w_dtype: np.dtype[Any], saved: Saved, g: Any, given: Any, key: Any
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
     def shard(axes: Axes, saved: Saved, g: jax.Array, given: list[Any], key: Any) -> tuple[Any, ...]:
-        rows, batch, dtype, amax = _as_rows(g), outer + axes("*"), F32 if axes("*") else w_dtype, None
+        rows, batch, dtype, amax = as_rows(g), outer + axes("*"), F32 if axes("*") else w_dtype, None
         formats = fp8.saved_formats(recipe) if recipe.on_fp8_cores else (recipe.activation, recipe.weight)
         x, w = (
             parts and QArray(parts[0], parts[1], parts[2], each) for parts, each in zip(saved, formats, strict=False)
@@ -183,7 +184,3 @@ def _rows_in_a_block(recipe: Recipe) -> int:
 
 def _names(axis_name: Hashable | None) -> Names:
     return tuple(jax.tree.leaves(axis_name))
-
-
-def _as_rows(array: jax.Array) -> jax.Array:
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
