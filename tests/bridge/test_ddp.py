@@ -1,5 +1,6 @@
 """Training under DistributedDataParallel. Each of two processes runs this file."""
 
+import gc
 import os
 import sys
 
@@ -38,6 +39,9 @@ def main(rank, store):
     inner[0].scaling[1, 9] = int(rank)  # As if one rank alone had resumed.
     torch_bridge.advance(parallel)
     assert inner[0].scaling[1, 9] == 1
+    # A wrapper that outlives the group joins gloo's threads while it holds the GIL, which one may be waiting for.
+    del parallel
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 
