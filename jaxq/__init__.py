@@ -10,9 +10,11 @@ from jaxq.checkpoint.experts import load_experts
 from jaxq.checkpoint.reader import Checkpoint, load
 from jaxq.checkpoint.shards import Shards
 from jaxq.checkpoint.writer import save
+from jaxq.formats.codebook import Codebook, lloyd_max
 from jaxq.formats.format import Format, format_names, get_format
 from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
+from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.formats.sharding import shard, shardings_of
 from jaxq.names import is_skipped
 from jaxq.ops.act_qdq import act_qdq
@@ -30,6 +32,8 @@ from jaxq.ops.moe import moe, moe_slots
 from jaxq.ops.moe_combine import moe_combine
 from jaxq.ops.quantize import quantize
 from jaxq.ops.rmsquant import rmsquant
+from jaxq.ops.rotated import dequantize_rotated, quantize_rotated
+from jaxq.ops.rotated_linear import rotated_linear
 from jaxq.ops.route import route
 from jaxq.ops.swiglu_qdq import swiglu_qdq
 from jaxq.reference.variants import ExpertVariant, get_variant
@@ -37,17 +41,21 @@ from jaxq.reference.variants import ExpertVariant, get_variant
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "Codebook",
     "ExpertVariant",
     "Experts",
     "Explanation",
     "Format",
     "MarkovCache",
     "QArray",
+    "RotatedArray",
+    "Rotation",
     "Shards",
     "act_qdq",
     "amax",
     "batched_linear",
     "dequantize",
+    "dequantize_rotated",
     "explain",
     "fake_quantize",
     "format_names",
@@ -56,6 +64,7 @@ __all__ = [
     "grouped_linear",
     "is_skipped",
     "linear",
+    "lloyd_max",
     "load",
     "load_experts",
     "lossless_twin",
@@ -65,8 +74,10 @@ __all__ = [
     "moe_combine",
     "moe_slots",
     "quantize",
+    "quantize_rotated",
     "quantize_weights",
     "rmsquant",
+    "rotated_linear",
     "route",
     "save",
     "shard",

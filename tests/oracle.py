@@ -1,6 +1,7 @@
 """The formats and fused ops in NumPy and ml_dtypes, sharing no code with jaxq."""
 
 import dataclasses
+import math
 
 import ml_dtypes
 import numpy as np
@@ -125,14 +126,29 @@ def expert(x, gate, up, down, weight, variant, biases=(0, 0, 0), act_format=None
 
 
 def rmsquant(x, weight, permutation, signs, bounds, rms_eps=1e-6):
-    """In float64, with the Hadamard matrix written out."""
+    """In float64."""
     x = x.astype(np.float64)
-    normed = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + rms_eps) * weight.astype(np.float64)
-    norms = np.linalg.norm(normed, axis=-1)
-    index = np.arange(x.shape[-1])
-    hadamard = (-1.0) ** np.bitwise_count(index[:, None] & index) / np.sqrt(len(index))
-    rotated = ((normed / (norms[..., None] + 1e-8))[..., permutation] * signs) @ hadamard
-    return pack(np.searchsorted(bounds, rotated)), norms
+    if weight is not None:
+        x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + rms_eps) * weight.astype(np.float64)
+    norms = np.linalg.norm(x, axis=-1)
+    unit = x / (norms[..., None] + (1e-12 if weight is None else 1e-8))
+    return pack(np.searchsorted(bounds, hadamard(unit[..., permutation] * signs))), norms
+
+
+def hadamard(x):
+    """Of each block, with the matrix written out; a large one as the Kronecker product of two."""
+    block = math.gcd(x.shape[-1], 2**30)
+    sides = [np.arange(size) for size in (max(1, block // 256), min(block, 256))]
+    left, right = ((-1.0) ** np.bitwise_count(index[:, None] & index) for index in sides)
+    return (left @ x.reshape(-1, len(left), len(right)) @ right).reshape(x.shape) / np.sqrt(block)
+
+
+def decode_rotated(q, codebook):
+    codes = np.asarray(q.codes)
+    levels = codebook.levels[np.stack([codes % 16, codes // 16], -1).reshape(q.shape)].astype(np.float64)
+    values = np.empty(q.shape)
+    values[..., np.asarray(q.permutation)] = hadamard(levels) * np.asarray(q.signs)
+    return values * np.asarray(q.norms, np.float64)[..., None] * float(codebook.step)
 
 
 def _block_amax(x, block):

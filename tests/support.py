@@ -10,12 +10,14 @@ import sys
 import jax
 import ml_dtypes
 import numpy as np
+import pytest
 
 from tests import oracle
 from tests.oracle import BF16
 
 ROOT = pathlib.Path(__file__).parents[1]
 HAS_TRITON = jax.__version_info__ < (0, 12, 2)
+every_backend = pytest.mark.parametrize("backend", ["xla", "triton", "mosaic"])
 
 
 def normal(shape, dtype=BF16, seed=0):

@@ -21,6 +21,11 @@ class Device:
     def interprets(self) -> bool:
         return self.name == "cpu"
 
+    @property
+    def runs_mosaic_ptx(self) -> bool:
+        """Or interprets what stands in for it."""
+        return self.interprets or jax.__version_info__ >= (0, 11)
+
 
 CPU = Device("cpu")
 

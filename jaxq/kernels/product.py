@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxq.formats.codebook import Codebook
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.reference.groups import Groups
@@ -24,12 +25,18 @@ class Side:
         block_scales: Any that change along K, [matrices, blocks, blocks], with E8M0 as bytes.
         row_scales: Any that do not, [matrices or 1, rows or 1].
         format: That of a QArray.
+        codebook: That of a RotatedArray's codes.
     """
 
     values: Any
     block_scales: Any
     row_scales: Any
     format: Format | None = dataclasses.field(metadata={"static": True})
+    codebook: Codebook | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 2 if self.codebook else self.format.codes_per_byte if self.format else 1
 
     @classmethod
     def of(cls, operand: Operand, stack: tuple[int, ...]) -> Self:
@@ -84,8 +91,4 @@ class Product:
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
         _, n, length = self.w.values.shape
-        return (
-            self.x.values.shape[1] // self.x_members,
-            n,
-            length * (self.w.format.codes_per_byte if self.w.format else 1),
-        )
+        return self.x.values.shape[1] // self.x_members, n, length * self.w.codes_per_byte

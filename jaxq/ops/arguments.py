@@ -1,5 +1,6 @@
 """Checks that several ops share. A message gives the value seen, the rule and the fix."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -86,6 +87,17 @@ def operand(name: str, value: Any) -> jax.Array | QArray:
     return qarray(name, value) if isinstance(value, QArray) else array(name, value)
 
 
+def weight_for(x: Any, w: Any) -> None:
+    if len(w.shape) != 2 or w.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"x has shape {x.shape} and w {w.shape}, but w must be [N, K] = [out, in] with K = {x.shape[-1]}"
+        )
+
+
+def bias_for(bias: Any, w: Any) -> jax.Array | None:
+    return None if bias is None else shaped("bias", array("bias", bias), w.shape[:1], "one value for each row of w")
+
+
 def quantizable(x: Any, format: Format) -> jax.Array:
     x = array("x", x)
     if x.shape[-1] % format.codes_per_byte:
@@ -119,6 +131,16 @@ def scale(name: str, value: ArrayLike | None, format: Format) -> jax.Array | Non
     if value.size != 1:
         raise ValueError(f"{name} has shape {value.shape}, but must be one number for the whole tensor")
     return lax.stop_gradient(value).astype(F32).reshape(())
+
+
+def positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {value!r}, but must be a positive, finite Python number")
+    return float(value)
+
+
+def for_each_column(name: str, value: Any, width: int, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> jax.Array:
+    return shaped(name, array(name, value, dtypes), (width,), "one value for each column")
 
 
 def _either(dtypes: Sequence[DTypeLike]) -> str:

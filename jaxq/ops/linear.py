@@ -45,12 +45,8 @@ def linear(
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     x, w = arguments.operand("x", x), arguments.operand("w", w)
-    if w.ndim != 2 or w.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"x has shape {x.shape} and w {w.shape}, but w must be [N, K] = [out, in] with K = {x.shape[-1]}"
-        )
-    if bias is not None:
-        bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:1], "one value for each row of w")
+    arguments.weight_for(x, w)
+    bias = arguments.bias_for(bias, w)
     if act_format is not None:
         if isinstance(x, QArray):
             raise TypeError(f"x is already quantized to {x.format.name}; leave act_format out")

@@ -9,12 +9,14 @@ from jaxq.reference.markov import markov_logits
 from jaxq.reference.moe import activate, combine, sort_slots
 from jaxq.reference.quantize import amax, dequantize, fake_quantize, outer_scale, quantize
 from jaxq.reference.rmsquant import rmsquant
+from jaxq.reference.rotated import codebook_linear
 from jaxq.reference.swiglu import swiglu_qdq
 
 __all__ = [
     "activate",
     "amax",
     "cast",
+    "codebook_linear",
     "combine",
     "dequantize",
     "fake_quantize",

@@ -10,12 +10,12 @@ import numpy as np
 from jaxq.formats.bits import FRACTION, from_bits, to_bits
 from jaxq.formats.format import BF16, F32, Format
 from jaxq.formats.qarray import QArray
+from jaxq.formats.rotation import hadamard_transform
 from jaxq.formats.sharding import Names
 from jaxq.kernels.padding import pad_to, round_up
 from jaxq.ops.dequantize import dequantize
 from jaxq.ops.dispatch import Target
 from jaxq.ops.quantize import quantize_on
-from jaxq.reference.rmsquant import hadamard_transform
 from jaxq.training.recipes import Recipe
 
 ROTATED = 32

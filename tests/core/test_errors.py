@@ -53,7 +53,7 @@ BAD_CALLS = [
     (ValueError, "up has shape", lambda: jaxq.swiglu_qdq(X, X[:2])),
     (ValueError, "route_weight has shape", lambda: jaxq.swiglu_qdq(X, X, X[0])),
     (TypeError, "BF16", lambda: jaxq.rmsquant(RMS[0].astype(F32), *RMS[1:])),
-    (ValueError, "power of two", lambda: jaxq.rmsquant(RMS[0][:, :100], *RMS[1:])),
+    (ValueError, "two codes share a byte", lambda: jaxq.rmsquant(RMS[0][:, :99], *RMS[1:])),
     (ValueError, "positive", lambda: jaxq.rmsquant(*RMS, rms_eps=0)),
     (ValueError, "bounds has shape", lambda: jaxq.rmsquant(*RMS[:4], RMS[4][:7])),
     (TypeError, "one-byte", lambda: jaxq.swizzle_scales(X)),

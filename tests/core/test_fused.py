@@ -8,7 +8,7 @@ import pytest
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, F32
-from tests.support import normal, rmsquant_inputs
+from tests.support import every_backend, normal, rmsquant_inputs
 
 
 @pytest.mark.parametrize(("dtype", "routed", "limit"), [(BF16, False, None), (F32, True, 10.0), (np.float16, True, 0)])
@@ -36,11 +36,33 @@ def test_swiglu_has_the_gradient_of_the_unrounded_function(backend):
     np.testing.assert_allclose(d_gate, up * sigmoid * (1 + gate * (1 - sigmoid)), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.unoptimized
+@every_backend
 @pytest.mark.parametrize(
-    "shape", [(2048,), (2, 9, 2048), (37, 256), (5, 512), (3, 4096), pytest.param((9001, 2048), marks=pytest.mark.gpu)]
+    ("shape", "is_normed"),
+    [
+        ((2048,), True),
+        ((2, 9, 2048), False),
+        ((37, 256), True),
+        ((5, 512), True),
+        ((3, 4096), True),
+        ((37, 576), False),
+        ((3, 640), True),
+        ((11, 1536), True),
+        ((3, 2880), True),
+        ((2, 14336), True),
+        ((2, 16384), False),
+        *(
+            pytest.param((rows, width), is_normed, marks=pytest.mark.gpu)
+            for rows, width in ((9001, 2048), (5003, 320), (701, 3072), (301, 4096), (9, 5120), (9, 8192), (9, 16320))
+            for is_normed in (False, True)
+        ),
+    ],
+    ids=str,
 )
-def test_rmsquant(shape, backend):
-    inputs = rmsquant_inputs(shape)
+def test_rmsquant(shape, is_normed, backend):
+    x, weight, *rest = rmsquant_inputs(shape)
+    inputs = x, weight if is_normed else None, *rest
     packed, norms = jaxq.rmsquant(*inputs, backend=backend)
     want_packed, want_norms = oracle.rmsquant(*inputs)
     assert (packed.shape, packed.dtype, norms.shape, norms.dtype) == (want_packed.shape, np.uint8, shape[:-1], F32)
@@ -49,14 +71,17 @@ def test_rmsquant(shape, backend):
 
 
 def test_rmsquant_outside_the_kernels_widths_uses_the_reference():
-    inputs = rmsquant_inputs((50, 64))
+    inputs = rmsquant_inputs((50, 72))
     assert np.mean(np.asarray(jaxq.rmsquant(*inputs)[0]) != oracle.rmsquant(*inputs)[0]) < 0.001
 
 
-def test_rmsquant_never_reads_another_row(backend):
-    x, weight, permutation, signs, bounds = rmsquant_inputs((3, 256))
+@pytest.mark.unoptimized
+@every_backend
+@pytest.mark.parametrize("width", [256, 320])
+def test_rmsquant_never_reads_another_row(width, backend):
+    x, weight, permutation, signs, bounds = rmsquant_inputs((3, width))
     wild = permutation.copy()
-    wild[:2], permutation[:2] = (300, -5), 255
+    wild[:4], permutation[:4] = (width, -5, 2**31 - 1, -(2**31)), width - 1
     got, want = (jaxq.rmsquant(x, weight, each, signs, bounds, backend=backend)[0] for each in (wild, permutation))
     assert jnp.array_equal(got, want)
 

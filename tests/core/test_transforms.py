@@ -29,6 +29,9 @@ OPS = {
     "swiglu_qdq": lambda x, backend: jaxq.swiglu_qdq(x, x, backend=backend),
     "rmsquant": lambda x, backend: jaxq.rmsquant(x, *PARAMETERS, backend=backend)[0],
     "linear": product,
+    "rotated_linear": lambda x, backend: jaxq.rotated_linear(
+        x, jaxq.quantize_rotated(normal((16, 256))), backend=backend
+    ),
 }
 
 
@@ -48,15 +51,16 @@ def test_vmap_shard_map_and_x64_change_nothing(name, backend):
         assert_same_bits(op(x[0]), want[0])
 
 
-def test_mosaic_under_vmap():
-    x = normal((2, 8, 256))
-    op = functools.partial(product, backend="mosaic")
+@pytest.mark.parametrize("name", ["linear", "rotated_linear"])
+def test_mosaic_under_vmap(name):
+    x, op = normal((2, 8, 256)), functools.partial(OPS[name], backend="mosaic")
     assert_same_bits(jax.vmap(op)(x), np.stack([op(each) for each in x]))
 
 
 @pytest.mark.gpu
-def test_mosaic_under_shard_map():
-    x, op = normal((8 * jax.device_count(), 256)), functools.partial(product, backend="mosaic")
+@pytest.mark.parametrize("name", ["linear", "rotated_linear"])
+def test_mosaic_under_shard_map(name):
+    x, op = normal((8 * jax.device_count(), 256)), functools.partial(OPS[name], backend="mosaic")
     assert_same_bits(over_devices(op)(x), op(x))
 
 

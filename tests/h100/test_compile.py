@@ -55,9 +55,18 @@ def test_memory_bound_kernels_load_16_bytes_at_once(op):
     assert "ld.global.v4.b32" in kernels(op, LARGE)
 
 
-@pytest.mark.parametrize("shape", [(1, 2048), (16384, 2048), (8, 256), (8, 4096)], ids=str)
-def test_rmsquant_uses_the_tensor_cores(shape):
-    assert "mma" in kernels(jaxq.rmsquant, jax.ShapeDtypeStruct(shape, BF16), *rmsquant_inputs((1, shape[1]))[1:])
+@pytest.mark.parametrize(("backend", "instruction"), [("triton", "mma"), ("mosaic", "ld.shared.v4")])
+@pytest.mark.parametrize("shape", [(1, 2048), (16384, 2048), (8, 320), (4096, 4096)], ids=str)
+def test_rmsquant(shape, backend, instruction):
+    x, rest = jax.ShapeDtypeStruct(shape, BF16), rmsquant_inputs((1, shape[1]))[1:]
+    assert instruction in kernels(functools.partial(jaxq.rmsquant, backend=backend), x, *rest)
+
+
+@pytest.mark.parametrize(("rows", "backend"), [(1, None), (4096, None), (4096, "triton")])
+def test_rotated_products_use_the_int8_cores(rows, backend):
+    x, w = (jax.ShapeDtypeStruct((each, 2880), F16) for each in (rows, 2112))
+    product = functools.partial(jaxq.rotated_linear, backend=backend)
+    assert ".s32.s8.s8" in kernels(product, x, jax.eval_shape(jaxq.quantize_rotated, w))
 
 
 @pytest.mark.parametrize("fast_accum", [False, True])

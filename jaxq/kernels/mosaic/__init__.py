@@ -8,7 +8,7 @@ import jax
 
 from jaxq.kernels.device import HOPPER, Device
 from jaxq.kernels.kernel import Kernel
-from jaxq.kernels.mosaic import fp8_matmul
+from jaxq.kernels.mosaic import fp8_matmul, rmsquant
 from jaxq.kernels.mosaic.packed import linear as packed
 
 _FP8 = Kernel(fp8_matmul.linear, fp8_matmul.cannot_run, fp8_matmul.is_slower)
@@ -22,7 +22,11 @@ def _of_either(function: str) -> Callable[..., Any]:
     return call
 
 
-KERNELS = {"linear": Kernel(*map(_of_either, ("run", "cannot_run", "is_slower")))}
+KERNELS = {
+    "linear": Kernel(*map(_of_either, ("run", "cannot_run", "is_slower"))),
+    "codebook_linear": Kernel(packed.codebook_linear, packed.cannot_look_up),
+    "rmsquant": Kernel(rmsquant.rmsquant, rmsquant.cannot_run),
+}
 
 
 def cannot_run_on(device: Device) -> str | None:

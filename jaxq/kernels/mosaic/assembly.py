@@ -21,7 +21,8 @@ from jaxq.formats.format import BF16, E4M3, E5M2, F16, F32
 
 I32 = np.dtype(np.int32)
 THREADS, WARP = 128, 32
-NAMES = {E4M3: "e4m3", E5M2: "e5m2", BF16: "bf16", F16: "f16"}
+FIRST_BARRIER = 9  # Of those that are free. Mosaic has one for the block, and one for each warpgroup.
+NAMES = {E4M3: "e4m3", E5M2: "e5m2", BF16: "bf16", F16: "f16", F32: "f32", I32: "s32"}
 _CONSTRAINTS = {"i32": "r", "f32": "f", "i64": "l"}
 
 
@@ -68,9 +69,9 @@ def thread_index() -> jax.Array:
     return scalar("mov.u32 $result, %tid.x;") & (THREADS - 1)
 
 
-def zeros(count: int) -> jax.Array:
-    """So many f32 registers in each thread."""
-    return plgpu.layout_cast(jnp.zeros(count * THREADS, F32), layout_of((count * THREADS,)))
+def zeros(count: int, dtype: np.dtype[Any] = F32) -> jax.Array:
+    """So many registers in each thread."""
+    return plgpu.layout_cast(jnp.zeros(count * THREADS, dtype), layout_of((count * THREADS,)))
 
 
 def as_accumulators(bag: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
@@ -103,6 +104,7 @@ def load_bits(ref: Any, index: jax.Array, count: int = 1) -> jax.Array:
 
 def load_f32(ref: Any, index: jax.Array) -> jax.Array:
     widen = f".reg .b16 narrow; cvt.u16.u32 narrow, $bits; cvt.f32.{NAMES.get(ref.dtype)} $result, narrow;"
+    widen = "cvt.rn.f32.s8 $result, $bits;" if ref.dtype == np.int8 else widen
     return scalar("mov.b32 $result, $bits;" if ref.dtype == F32 else widen, F32, bits=load_bits(ref, index))
 
 

@@ -25,6 +25,11 @@ _SHARED_MEMORY = 227 * 1024 - 512  # Less the barriers.
 _MOST_STAGES = 16
 _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}  # Of the loader and of each other warpgroup, by their number.
 
+# Pallas need add no barriers: where a thread both reads and writes a piece of shared memory, its PTX has its own.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Warpgroup, unsafe_no_auto_barriers=True
+)
+
 Copy = tuple[str, Any, Any]  # "x" or "w", global memory, and where in a stage it goes.
 
 
@@ -119,10 +124,7 @@ def launch(
         num_threads=tile.warpgroups + 1,
         thread_name=_WARPGROUP_AXIS,
         kernel_name=f"jaxq_{name}",
-        # Safe, since no thread both reads and writes a piece of shared memory.
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Warpgroup, unsafe_no_auto_barriers=True
-        ),
+        compiler_params=COMPILER_PARAMS,
         interpret=private_jax.mosaic_interpreter() if interpret else None,
         **(cluster if tile.shared else {}),
     )

@@ -2,7 +2,7 @@
 
 from jaxq.kernels.device import Device
 from jaxq.kernels.kernel import Kernel
-from jaxq.kernels.triton import amax, cast, markov, matmul, moe, quantize, rmsquant, swiglu
+from jaxq.kernels.triton import amax, cast, codebook_matmul, markov, matmul, moe, quantize, rmsquant, swiglu
 
 KERNELS = {
     "amax": Kernel(amax.amax),
@@ -15,6 +15,7 @@ KERNELS = {
     "swiglu_qdq": Kernel(swiglu.swiglu_qdq),
     "rmsquant": Kernel(rmsquant.rmsquant, rmsquant.cannot_run),
     "linear": Kernel(matmul.linear, matmul.cannot_run),
+    "codebook_linear": Kernel(codebook_matmul.codebook_linear),
     "sort_slots": Kernel(moe.sort_slots),
     "activate": Kernel(moe.activate),
     "combine": Kernel(moe.combine),

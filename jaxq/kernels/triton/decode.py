@@ -42,7 +42,7 @@ class Source:
 
     @classmethod
     def of(cls, side: Side, phases: int) -> "Source":
-        is_whole = phases == (side.format.codes_per_byte if side.format else 1)
+        is_whole = phases == side.codes_per_byte
         arrays = (side.values,) if is_whole else (side.values[..., 0::2], side.values[..., 1::2])
         return cls(arrays, side.block_scales, side.row_scales, phases, side.format)
 

@@ -8,9 +8,11 @@ import numpy as np
 from jax.experimental.pallas import triton as plgpu
 
 from jaxq.formats.bits import BIAS, FRACTION_BITS, bits_of, from_bits, to_bits
+from jaxq.formats.codebook import Codebook
 from jaxq.formats.format import BF16, F32, FP8_DTYPES, largest
 from jaxq.formats.primitives import PORTABLE, Primitives
 from jaxq.kernels.device import Device
+from jaxq.kernels.levels import look_up
 
 
 def _asm(code: str, *args: jax.Array) -> jax.Array:
@@ -18,6 +20,14 @@ def _asm(code: str, *args: jax.Array) -> jax.Array:
     result = jax.ShapeDtypeStruct(args[0].shape, F32)
     return plgpu.elementwise_inline_asm(
         code, args=args, constraints="=f" + ",f" * len(args), pack=1, result_shape_dtypes=[result]
+    )[0]
+
+
+def _on_registers(code: str, dtype: np.dtype[Any], *args: jax.Array) -> jax.Array:
+    """For narrow types, of which the result and each argument have as many values as fill a register."""
+    result = jax.ShapeDtypeStruct(args[0].shape, dtype)
+    return plgpu.elementwise_inline_asm(
+        code, args=args, constraints="=r" + ",r" * len(args), pack=4 // dtype.itemsize, result_shape_dtypes=[result]
     )[0]
 
 
@@ -67,6 +77,19 @@ def decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
     return plgpu.elementwise_inline_asm(
         code + "}", args=[packed], constraints="=r,=r,r", pack=4, result_shape_dtypes=[result]
     )[0]
+
+
+def decode_levels(packed: jax.Array, shift: int, codebook: Codebook) -> jax.Array:
+    """The int8 level of the nibble `shift` bits up in each byte."""
+    code = look_up(["first", "second"], "$1", codebook) + f"prmt.b32 $0, first, second, {0x7531 if shift else 0x6420};"
+    return _on_registers(f"{{ .reg .b32 first, second; {code} }}", codebook.levels.dtype, packed)
+
+
+def exact_product(x: jax.Array, y: jax.Array) -> list[jax.Array]:
+    """Of bf16 values, as two that add up to it, the smaller first."""
+    high = _on_registers("{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }", BF16, x, y)
+    code = "{ .reg .b32 negated; neg.bf16x2 negated, $3; fma.rn.bf16x2 $0, $1, $2, negated; }"
+    return [_on_registers(code, BF16, x, y, high), high]
 
 
 PTX = Primitives(

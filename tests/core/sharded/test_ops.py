@@ -100,6 +100,15 @@ def test_gradients_of_a_product(spec, put):
     assert all(" f32[" in each and "16,128" not in each for each in sent), "the weight has moved"
 
 
+def test_a_rotated_layer_is_column_parallel(put):
+    x, gain, w = uneven((6, 256), BF16), normal(256), jaxq.quantize_rotated(normal((16, 256)))
+    layer = functools.partial(jaxq.rotated_linear, norm_weight=gain)
+    placed = jaxq.RotatedArray(put(w.codes, "model"), put(w.norms, "model"), *map(put, w.rotation))
+    got, sent = run_sharded(layer, put(x, "data"), placed)
+    assert_same_bits(got, layer(x, w))
+    assert (got.sharding.spec, sent) == (jax.P("data", "model"), [])
+
+
 def test_batched_and_grouped_products(put):
     x, w, bias = normal((6, 4, 128), F32), jaxq.quantize(normal((4, 8, 128), seed=1), "nvfp4"), normal((4, 8), F32)
     got, sent = run_sharded(jaxq.batched_linear, put(x, "data"), put(w, "model"))

@@ -11,19 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.formats.format import BF16, E2M1, F32
+from jaxq.formats.format import E2M1, F32
 from jaxq.kernels.mosaic import assembly
 from jaxq.kernels.mosaic.assembly import THREADS, WARP, vector_of
 from jaxq.kernels.mosaic.indices import divide, split
 from jaxq.kernels.mosaic.packed import decode
-from jaxq.kernels.mosaic.packed.share import QUAD, X_PIECE, Share, corner
+from jaxq.kernels.mosaic.packed.share import PIECE, QUAD, Share, corner
 from jaxq.kernels.mosaic.schedule import Place
 from jaxq.kernels.mosaic.tiling import CHUNK, Tiling
 
 MOST_ROWS = 32
 TEAM_DEPTH = CHUNK * THREADS // WARP  # The K that one warpgroup takes in a step.
 _RUN = CHUNK // QUAD
-_FIRST_BARRIER = 8  # Mosaic uses one for each warpgroup.
 
 
 class FewRows(Share):
@@ -46,13 +45,13 @@ class FewRows(Share):
         """Two more shift each piece's swizzle, so that a quad's loads from two pieces meet in no bank."""
         return tile.m + 2
 
-    @staticmethod
-    def scratch_types(tile: Tiling) -> tuple[Any, ...]:
+    @classmethod
+    def scratch_types(cls, tile: Tiling) -> tuple[Any, ...]:
         """Each warp's sums, in rows that are padded to spread over the banks."""
-        return (plgpu.SMEM((tile.warpgroups * THREADS // WARP, tile.m, _height(tile) + 4), F32),)
+        return (plgpu.SMEM((tile.warpgroups * THREADS // WARP, tile.m, _height(tile) + 4), cls.sum_dtype),)
 
     def zeros(self) -> jax.Array:
-        return assembly.zeros(self._height * self.tile.m // WARP)
+        return assembly.zeros(self._height * self.tile.m // WARP, self.sum_dtype)
 
     def load_scales(self, starts: Any, step: jax.Array) -> Any:
         ref, width = self.w.block_scales, self.format.block[1]
@@ -72,8 +71,8 @@ class FewRows(Share):
         return {f"scales{index}": decode.pair_of_scales(each, format) for index, each in enumerate(loaded)}
 
     def multiply(self, sums: jax.Array, slot: jax.Array, scales: Any) -> jax.Array:
-        x = self._address(self.ring.x, slot, self._quad, self._start * BF16.itemsize)
-        w = self._address(self.ring.w, slot, self.rows[0], divide(self._start, self.format.codes_per_byte))
+        x = self._address(self.ring.x, slot, self._quad, self._start * self.ring.x.dtype.itemsize)
+        w = self._address(self.ring.w, slot, self.rows[0], divide(self._start, self.w.codes_per_byte))
         return assembly.run(self._multiply(), {"sums": sums}, sums=sums, x=x, w=w, **scales)[0]
 
     def finish(self, out: Any, sums: jax.Array, place: Place, turn: jax.Array, factors: Any) -> None:
@@ -87,7 +86,7 @@ class FewRows(Share):
             self._finish(pitch * F32.itemsize, out),
             {},
             sums=sums,
-            barrier=_FIRST_BARRIER + self._team,
+            barrier=assembly.FIRST_BARRIER + self._team,
             own=address(self._part, 2 * self._lane, self._quad),
             all=address(0, row, column),
             **self._corner(out, place, row, self.outputs[0]),
@@ -103,8 +102,7 @@ class FewRows(Share):
             f".reg .b32 w<{rows * words}>, x<4>, a<8>, b<{4 * eights}>, address; .reg .f32 chunk<{count}>;",
         ]
         for row, word in itertools.product(range(rows), range(0, words, 4)):
-            registers = vector_of(f"w{row * words + word + index}" for index in range(4))
-            lines.append(_load(registers, "$w", 4 * word, 8 * row * self.ring.w.shape[-1]))
+            lines.append(load_16_bytes("w", row * words + word, "$w", 4 * word, 8 * row * self.ring.w.shape[-1]))
         for eighth in range(_RUN // 8):
             lines += [self._load_x(eighth, number) for number in range(eights)]
             for row in range(0, rows, 2):
@@ -126,12 +124,12 @@ class FewRows(Share):
 
     def _load_x(self, eighth: int, number: int) -> str:
         """Eight values in pairs, as `_decode` pairs those of w."""
-        pairs, offset = [f"b{4 * number + index}" for index in range(4)], 8 * number * X_PIECE * BF16.itemsize
+        where = "$x", 16 * eighth, 8 * number * PIECE
         if self.format.element != E2M1:
-            return _load(vector_of(pairs), "$x", 16 * eighth, offset)
-        return _load("{x0, x1, x2, x3}", "$x", 16 * eighth, offset) + "".join(
-            f"prmt.b32 {pair}, x{index // 2}, x{index // 2 + 2}, {(0x5410, 0x7632)[index % 2]};"
-            for index, pair in enumerate(pairs)
+            return load_16_bytes("b", 4 * number, *where)
+        return load_16_bytes("x", 0, *where) + "".join(
+            f"prmt.b32 b{4 * number + index}, x{index // 2}, x{index // 2 + 2}, {(0x5410, 0x7632)[index % 2]};"
+            for index in range(4)
         )
 
     def _decode(self, target: str, row: int, eighth: int, pair: int) -> str:
@@ -156,22 +154,24 @@ class FewRows(Share):
         """Every warp writes its sums to shared memory. Then each thread adds up some outputs' parts, in order."""
         threads, m = self._parts * WARP, self.tile.m
         (start, row_bytes), dtype = corner(out), out.dtype
-        meet = f"bar.sync $barrier, {threads};"
+        meet, add = f"bar.sync $barrier, {threads};", f"add.{assembly.NAMES[self.sum_dtype]}"
+        rows = range(0, m, threads // self._height)
         owners = map(self._owner, range(self._height * m // WARP))
         lines = [
-            start + ".reg .f32 y, part; .reg .b16 narrow;",
+            start + ".reg .b32 y, part; .reg .b16 narrow;",
+            self._prepare_rows(rows),
             meet,
-            *(f"st.shared.f32 [$own + {x * pitch + 4 * w}], $sums[{i}];" for i, (x, w) in enumerate(owners)),
+            *(f"st.shared.b32 [$own + {x * pitch + 4 * w}], $sums[{i}];" for i, (x, w) in enumerate(owners)),
             meet,
         ]
-        for row in range(0, m, threads // self._height):
+        for row in rows:
             lines += [
-                f"setp.gt.s32 inside, $count, {row}; @inside ld.shared.f32 y, [$all + {row * pitch}];",
+                f"setp.gt.s32 inside, $count, {row}; @inside ld.shared.b32 y, [$all + {row * pitch}];",
                 *(
-                    f"@inside ld.shared.f32 part, [$all + {(part * m + row) * pitch}]; add.rn.f32 y, y, part;"
+                    f"@inside ld.shared.b32 part, [$all + {(part * m + row) * pitch}]; {add} y, y, part;"
                     for part in range(1, self._parts)
                 ),
-                f"fma.rn.f32 y, y, $scale0, $bias0; add.s64 address, corner, {row * row_bytes};",
+                self._result("y", "y", 0, row) + f"add.s64 address, corner, {row * row_bytes};",
                 "@inside st.global.f32 [address], y;"
                 if dtype == F32
                 else f"cvt.rn.{assembly.NAMES[dtype]}.f32 narrow, y; @inside st.global.b16 [address], narrow;",
@@ -184,6 +184,7 @@ def _height(tile: Tiling) -> int:
     return tile.n * (tile.k // TEAM_DEPTH) // tile.warpgroups
 
 
-def _load(registers: str, address: str, within: int, offset: int) -> str:
-    """16 bytes, `within` a swizzled row and `offset` bytes of whole rows further on."""
+def load_16_bytes(name: str, first: int, address: str, within: int, offset: int) -> str:
+    """Into four registers, from `within` a swizzled row and `offset` bytes of whole rows further on."""
+    registers = vector_of(f"{name}{first + index}" for index in range(4))
     return f"xor.b32 address, {address}, {within}; ld.shared.v4.b32 {registers}, [address + {offset}];"

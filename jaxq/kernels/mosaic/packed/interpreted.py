@@ -12,10 +12,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxq.formats import nibbles, scales
 from jaxq.formats.format import E2M1, F32
 from jaxq.formats.primitives import PORTABLE
+from jaxq.kernels.levels import select_levels
+from jaxq.kernels.mosaic.assembly import I32
 from jaxq.kernels.mosaic.packed.share import Share
 from jaxq.kernels.mosaic.schedule import Place
 from jaxq.kernels.product import Side
 from jaxq.reference.linear import epilogue
+from jaxq.reference.rotated import with_norms
 
 
 class Interpreted(Share):
@@ -26,7 +29,7 @@ class Interpreted(Share):
         return plgpu.SMEM(shape, dtype)
 
     def zeros(self) -> jax.Array:
-        return jnp.zeros((self.tile.m, self.tile.n), F32)
+        return jnp.zeros((self.tile.m, self.tile.n), self.sum_dtype)
 
     def scale_starts(self, place: Place) -> Any:
         return place
@@ -52,11 +55,14 @@ class Interpreted(Share):
             None if ref is None else ref[...].at[place.matrix, columns].get(mode="clip").astype(F32)[None]
             for ref in (self.w.row_scales, self.product.bias)
         )
-        values = epilogue(sums, jnp.float32(1) if scale is None else scale, bias, out.dtype)
+        values = self._results(sums, place, jnp.float32(1) if scale is None else scale, bias, out.dtype)
 
         @pl.loop(np.int32(0), jnp.minimum(place.end - place.row, self.tile.m))
         def _(row: jax.Array) -> None:
             out[place.row + row, place.member, pl.ds(place.column, self.tile.n)] = values[row]
+
+    def _results(self, sums: jax.Array, place: Place, scale: jax.Array, bias: Any, dtype: np.dtype[Any]) -> jax.Array:
+        return epilogue(sums, scale, bias, dtype)
 
     def _values(self, side: Side, stage: jax.Array, matrix: Any, top: jax.Array, step: jax.Array) -> jax.Array:
         values, format = jnp.concatenate(list(stage), 1), side.format
@@ -70,3 +76,17 @@ class Interpreted(Share):
         columns = (step * self.tile.k + jnp.arange(self.tile.k, dtype=jnp.int32)) // (format.block[1] or 1)
         stored = side.block_scales[...].at[matrix, rows[:, None], columns[None, :]].get(mode="clip")
         return values * scales.multiplier(stored.view(format.scale_dtype), None, format, PORTABLE)
+
+
+class InterpretedIntegers(Interpreted):
+    sum_dtype = I32
+
+    def _results(self, sums: jax.Array, place: Place, scale: jax.Array, bias: Any, dtype: np.dtype[Any]) -> jax.Array:
+        assert self.w.codebook
+        rows = place.row + jnp.arange(self.tile.m, dtype=jnp.int32)
+        norms = self.product.x.row_scales[...].at[0, rows].get(mode="clip")
+        return with_norms(sums, norms[:, None] * scale, bias, self.w.codebook, dtype)
+
+    def _values(self, side: Side, stage: jax.Array, matrix: Any, top: jax.Array, step: jax.Array) -> jax.Array:
+        values = jnp.concatenate(list(stage), 1)
+        return (select_levels(nibbles.unpack(values), side.codebook) if side.codebook else values).astype(I32)

@@ -1,6 +1,7 @@
 """Which products the packed kernel takes, and how they are put to it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +17,8 @@ from jaxq.kernels.device import Device
 from jaxq.kernels.mosaic.packed import tiles
 from jaxq.kernels.mosaic.packed.few_rows import MOST_ROWS, FewRows
 from jaxq.kernels.mosaic.packed.fp8_blocks import Fp8Blocks
-from jaxq.kernels.mosaic.packed.interpreted import Interpreted
+from jaxq.kernels.mosaic.packed.integers import FewIntegerRows, ManyIntegerRows
+from jaxq.kernels.mosaic.packed.interpreted import Interpreted, InterpretedIntegers
 from jaxq.kernels.mosaic.packed.many_rows import ManyRows
 from jaxq.kernels.mosaic.packed.matmul import matmul
 from jaxq.kernels.mosaic.packed.share import X_PIECE, Share
@@ -26,6 +28,7 @@ from jaxq.kernels.padding import pad_to, round_up
 from jaxq.kernels.product import Product, Side
 from jaxq.reference.groups import Groups
 from jaxq.reference.linear import Operand, epilogue, result_shape
+from jaxq.reference.rotated import Coded, codebook_of, levels_of
 
 _STORED_TOGETHER = 4  # Columns of the result.
 
@@ -46,11 +49,17 @@ def cannot_run(x: Operand, w: Operand, *_args: Any, device: Device, **_options: 
         return f"needs f32 scales to be those of FP8, in blocks {CHUNK} wide"
     elif width not in (None, 16, 32, 64, 128):
         return f"needs blocks whose width is a power of two from 16 to 128, not {width}"
-    if w.shape[-1] % X_PIECE:
-        return f"needs K to be a multiple of {X_PIECE}, not {w.shape[-1]}"
-    if jax.__version_info__ < (0, 11) and not device.interprets:
-        return "needs jax 0.11 for packed weights"
-    return None
+    return _cannot_pack(w.shape[-1], device)
+
+
+def cannot_look_up(_x: Coded, w: Coded, *_args: Any, device: Device, **_options: Any) -> str | None:
+    return _cannot_pack(2 * w[0].shape[1], device)
+
+
+def _cannot_pack(k: int, device: Device) -> str | None:
+    if k % X_PIECE:
+        return f"needs K to be a multiple of {X_PIECE}, not {k}"
+    return None if device.runs_mosaic_ptx else "needs jax 0.11 for packed weights"
 
 
 def linear(
@@ -66,22 +75,38 @@ def linear(
 ) -> jax.Array:
     del fast_accum  # Scales that change along K need the sum in f32.
     product, is_fp8 = Product.of(x, w, bias, groups), isinstance(x, QArray)
-    m, n, k = product.sizes
     tile = tile or tiles.choose(product, device)
-    method: type[Share] = Fp8Blocks if is_fp8 else FewRows if tile.m <= MOST_ROWS else ManyRows
-    columns = round_up(n, tile.n if device.interprets else _STORED_TOGETHER)
-    product = dataclasses.replace(
-        product,
-        x=_as_bytes(product.x, is_fp8),
-        w=_as_bytes(product.w, is_fp8),
-        bias=None if bias is None else pad_to(product.bias, (len(product.bias), columns)),
-    )
-    if device.interprets:
-        method, product = Interpreted, _in_whole_tiles(product, tile)
-    schedule = Schedule(m, columns, k, tile, device.cores, product.batch, groups)
-    out = matmul(product, method, schedule, F32 if out_dtype in FP8_DTYPES else out_dtype, device.interprets)
-    out = out[..., :n].reshape(result_shape(x, w, groups))
+    shares = (Interpreted, Fp8Blocks, Fp8Blocks) if is_fp8 else (Interpreted, FewRows, ManyRows)
+    product = dataclasses.replace(product, x=_as_bytes(product.x, is_fp8), w=_as_bytes(product.w, is_fp8))
+    out = _multiply(product, shares, tile, F32 if out_dtype in FP8_DTYPES else out_dtype, device)
+    out = out.reshape(result_shape(x, w, groups))
     return epilogue(out, jnp.float32(1), None, out_dtype) if out_dtype in FP8_DTYPES else out
+
+
+def codebook_linear(
+    x: Coded, w: Coded, bias: jax.Array | None, *, out_dtype: np.dtype[Any], device: Device
+) -> jax.Array:
+    (x_codes, x_norms), (w_codes, w_norms), codebook = x, w, codebook_of(w[0])
+    # Code 0 is no zero, so where the copy engine pads w with it, x must have zeros.
+    levels = pad_to(levels_of(x_codes, codebook), (len(x_codes), round_up(2 * x_codes.shape[1], CHUNK)))
+    sides = Side(levels[None], None, x_norms[None], None), Side(w_codes[None], None, w_norms[None], None, codebook)
+    product = Product(*sides, None if bias is None else bias[None], None, 1)
+    shares = InterpretedIntegers, FewIntegerRows, ManyIntegerRows
+    return _multiply(product, shares, tiles.choose(product, device), out_dtype, device)[:, 0]
+
+
+def _multiply(
+    product: Product, shares: Sequence[type[Share]], tile: Tiling, out_dtype: np.dtype[Any], device: Device
+) -> jax.Array:
+    """`shares` are for the interpreter, for few rows and for many."""
+    (m, n, k), (interpreted, few, many) = product.sizes, shares
+    method = interpreted if device.interprets else few if tile.m <= MOST_ROWS else many
+    columns = round_up(n, tile.n if device.interprets else _STORED_TOGETHER)
+    if product.bias is not None:
+        product = dataclasses.replace(product, bias=pad_to(product.bias, (len(product.bias), columns)))
+    schedule = Schedule(m, columns, k, tile, device.cores, product.batch, product.groups)
+    product = _in_whole_tiles(product, tile) if device.interprets else product
+    return matmul(product, method, schedule, out_dtype, device.interprets)[..., :n]
 
 
 def _as_bytes(side: Side, scales_in_f32: bool) -> Side:

@@ -14,36 +14,41 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.formats.format import BF16, E2M1, F32
+from jaxq.formats.format import E2M1, F32
 from jaxq.kernels.mosaic import assembly
 from jaxq.kernels.mosaic.indices import divide, split
 from jaxq.kernels.mosaic.packed import decode
-from jaxq.kernels.mosaic.packed.share import QUAD, X_PIECE, Share, corner
+from jaxq.kernels.mosaic.packed.share import PIECE, QUAD, Share, corner
 from jaxq.kernels.mosaic.schedule import Place
 from jaxq.kernels.mosaic.tiling import CHUNK, SLAB, Tiling
 
-_DEPTH = 16  # The K of one `wgmma`.
+_INSTRUCTION_BYTES = 32  # Of a row of x, in one `wgmma`.
 
 
 class ManyRows(Share):
+    _instruction = "k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;"
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._slab, self._part = split(self.group, self.tile.splits)
         self._depth = self.tile.k // self.tile.splits
-        self._has_divisors = self.format.block[1] is not None and not decode.scales_values(self.format)
+        self._has_divisors = self.w.block_scales is not None and not decode.scales_values(self.format)
+        self._x_bytes = self.ring.x.dtype.itemsize
+        self._per_register = 4 // self._x_bytes
         quad, self._lane = split(assembly.thread_index(), QUAD)
         # Neighbouring rows make neighbouring outputs. Half of a warp takes them in reverse, to spread over the banks.
         self._left, self._swapped = self._slab * SLAB + 2 * quad, (quad >> 2) & 1
         self.rows = self.outputs = self._left + self._swapped, self._left + 1 - self._swapped
 
-    @staticmethod
-    def scratch_types(tile: Tiling) -> tuple[Any, ...]:
+    @classmethod
+    def scratch_types(cls, tile: Tiling) -> tuple[Any, ...]:
         """Where the second of two warpgroups on a slab leaves its sums, with barriers for "written" and "read"."""
         barrier = plgpu.Barrier(num_barriers=tile.n // SLAB)
-        return (plgpu.SMEM((tile.n // SLAB, SLAB * tile.m), F32), barrier, barrier) if tile.splits == 2 else ()
+        sums = plgpu.SMEM((tile.n // SLAB, SLAB * tile.m), cls.sum_dtype)
+        return (sums, barrier, barrier) if tile.splits == 2 else ()
 
     def zeros(self) -> jax.Array:
-        return assembly.zeros(self.tile.m // 2 + 2 * self._has_divisors)
+        return assembly.zeros(self.tile.m // 2 + 2 * self._has_divisors, self.sum_dtype)
 
     def load_scales(self, starts: Any, step: jax.Array) -> Any:
         """The threads of a quad share out one-byte scales."""
@@ -67,9 +72,9 @@ class ManyRows(Share):
 
     def multiply(self, sums: jax.Array, slot: jax.Array, scales: Any) -> jax.Array:
         start = self._part * self._depth
-        byte = divide(start + 2 * self._lane, self.format.codes_per_byte)
+        byte = divide(start + self._per_register * self._lane, self.w.codes_per_byte)
         w = {f"w{index}": self._address(self.ring.w, slot, row, byte) for index, row in enumerate(self.rows)}
-        x = self._address(self.ring.x, slot, 0, start * BF16.itemsize)
+        x = self._address(self.ring.x, slot, 0, start * self._x_bytes)
         return assembly.run(self._multiply(), {"sums": sums}, sums=sums, x=x, **w, **scales)[0]
 
     def finish(self, out: Any, sums: jax.Array, place: Place, turn: jax.Array, factors: Any) -> None:
@@ -99,17 +104,18 @@ class ManyRows(Share):
         sums = assembly.vector_of(f"$sums[{index}]" for index in range(self.tile.m // 2))
         lines = [decode.REGISTERS, f".reg .b32 a<{self._depth // 4}>, address, scales; .reg .b64 descriptor;"]
         for top in range(0, self._depth, CHUNK):
-            columns = range(top, min(top + CHUNK, self._depth), _DEPTH)
+            columns = range(top, min(top + CHUNK, self._depth), _INSTRUCTION_BYTES // self._x_bytes)
             lines += map(self._load, columns)
             if self._has_divisors:
                 lines.append(self._change_divisors(top // CHUNK))
             for column in columns:
-                piece, offset = divmod(column, X_PIECE)
+                piece, offset = divmod(column * self._x_bytes, PIECE)
+                operands = f"{sums}, {assembly.vector_of(self._operand(column))}, descriptor"
                 lines += [
                     self._decode(column),
-                    assembly.descriptor("descriptor", "$x", (piece * self.tile.m * X_PIECE + offset) * BF16.itemsize),
-                    f"wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n{self.tile.m}k16.f32.bf16.bf16",
-                    f"{sums}, {assembly.vector_of(_operand(column))}, descriptor, 1, 1, 1, 0;",
+                    assembly.descriptor("descriptor", "$x", piece * self.tile.m * PIECE + offset),
+                    f"wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n{self.tile.m}"
+                    + self._instruction.format(operands=operands),
                     "wgmma.commit_group.sync.aligned;",
                 ]
             lines.append("wgmma.wait_group.sync.aligned 0;")
@@ -135,13 +141,13 @@ class ManyRows(Share):
         return "\n".join([*lines, "unchanged: }"])
 
     def _load(self, column: int) -> str:
-        (*_, rows, width), per_byte = self.ring.w.shape, self.format.codes_per_byte
-        lines = []
-        for index, a in enumerate(_operand(column)):
-            piece, byte = divmod((column + index // 2 * 8) // per_byte, width)
+        (*_, rows, width), per_byte = self.ring.w.shape, self.w.codes_per_byte
+        lines, bits = [], 8 * self._per_register // per_byte
+        for index, a in enumerate(self._operand(column)):
+            piece, byte = divmod((column + index // 2 * QUAD * self._per_register) // per_byte, width)
             lines.append(
                 f"xor.b32 address, $w{index % 2}, {byte & -16}; "
-                f"ld.shared.u{16 // per_byte} {a}, [address + {piece * rows * width + byte % 16}];"
+                f"ld.shared.u{bits} {a}, [address + {piece * rows * width + byte % 16}];"
             )
         return "\n".join(lines)
 
@@ -151,7 +157,7 @@ class ManyRows(Share):
         if width and column % width == 0 and not self._has_divisors:
             number, owner = divmod(column // width, QUAD)
             lines.append(f"shfl.sync.idx.b32 scales, $scales{number}, {owner}, 0x1C1F, -1;")  # Within the quad.
-        for index, a in enumerate(_operand(column)):
+        for index, a in enumerate(self._operand(column)):
             if format.element == E2M1:  # The product gives each nibble of the byte a half.
                 lines.append(f"mul.lo.u32 {a}, {a}, 0x1001;" + decode.nibbles(a, a, 0, format))
             else:
@@ -162,26 +168,28 @@ class ManyRows(Share):
 
     def _store(self, out: Any, sums: jax.Array, place: Place, factors: Any) -> None:
         where = self._corner(out, place, 2 * self._lane, self._left)
-        code = _store_pairs(self.tile.m, out)
+        code = self._store_pairs(out)
         assembly.run(code, {}, sums=sums, swapped=self._swapped, **where, **self._factor_arguments(factors))
 
+    def _operand(self, column: int) -> list[str]:
+        """The registers of one `wgmma`: both rows at this column, and both half of its K further on."""
+        return [f"a{column // (2 * self._per_register) + index}" for index in range(4)]
 
-def _operand(column: int) -> list[str]:
-    """The registers of one `wgmma`: both rows at this column, and both 8 further on."""
-    return [f"a{column // 4 + index}" for index in range(4)]
-
-
-def _store_pairs(rows: int, out: Any) -> str:
-    (start, row_bytes), dtype = corner(out), out.dtype
-    lines = [start, ".reg .pred swapped; .reg .f32 y<2>, low, high; .reg .b32 pair; setp.ne.s32 swapped, $swapped, 0;"]
-    for row in (eight + one for eight in range(0, rows, 8) for one in (0, 1)):
-        first = row // 8 * 4 + row % 2
-        lines += [
-            f"fma.rn.f32 y0, $sums[{first}], $scale0, $bias0; fma.rn.f32 y1, $sums[{first + 2}], $scale1, $bias1;",
-            "selp.f32 low, y1, y0, swapped; selp.f32 high, y0, y1, swapped;",
-            f"setp.gt.s32 inside, $count, {row}; add.s64 address, corner, {row * row_bytes};",
-            "@inside st.global.v2.f32 [address], {low, high};"
-            if dtype == F32
-            else f"cvt.rn.{assembly.NAMES[dtype]}x2.f32 pair, high, low; @inside st.global.b32 [address], pair;",
+    def _store_pairs(self, out: Any) -> str:
+        (start, row_bytes), dtype = corner(out), out.dtype
+        rows = [eight + one for eight in range(0, self.tile.m, 8) for one in (0, 1)]
+        lines = [
+            start + ".reg .pred swapped; .reg .f32 y<2>, low, high; .reg .b32 pair; setp.ne.s32 swapped, $swapped, 0;",
+            self._prepare_rows(rows),
         ]
-    return "\n".join(lines)
+        for row in rows:
+            first = row // 8 * 4 + row % 2
+            lines += [
+                *(self._result(f"y{output}", f"$sums[{first + 2 * output}]", output, row) for output in (0, 1)),
+                "selp.f32 low, y1, y0, swapped; selp.f32 high, y0, y1, swapped;",
+                f"setp.gt.s32 inside, $count, {row}; add.s64 address, corner, {row * row_bytes};",
+                "@inside st.global.v2.f32 [address], {low, high};"
+                if dtype == F32
+                else f"cvt.rn.{assembly.NAMES[dtype]}x2.f32 pair, high, low; @inside st.global.b32 [address], pair;",
+            ]
+        return "\n".join(lines)

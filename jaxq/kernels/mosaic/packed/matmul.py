@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxq.formats.format import BF16, F32
+from jaxq.formats.format import F32
 from jaxq.kernels.mosaic import pipeline
 from jaxq.kernels.mosaic.packed.share import PIECE, Share
 from jaxq.kernels.mosaic.pipeline import Copy, Ring
@@ -26,16 +26,16 @@ def matmul(
 ) -> jax.Array:
     """[M, batch, N]. The copy engine must be able to read the operands."""
     tile, x, w = schedule.tile, product.x.values, product.w.values
-    assert product.w.format
     x_stage = _stage(method.x_rows(tile), tile.k, x.dtype)
-    w_stage = _stage(tile.n, tile.k // product.w.format.codes_per_byte, w.dtype)
+    w_stage = _stage(tile.n, tile.k // product.w.codes_per_byte, w.dtype)
     scratch = method.scratch_types(tile)
     stages = pipeline.stages_beside(
         round_up(F32.itemsize * math.prod(scratch[0].shape), 1024) if scratch else 0,
         x.dtype.itemsize * math.prod(x_stage) + math.prod(w_stage),
     )
-    x_at_once = x.dtype == BF16 and not interpret  # It has many pieces, and each copy costs the loader instructions.
-    x = x.reshape(-1, product.x_members, *((schedule.k // x_stage[2], x_stage[2]) if x_at_once else x.shape[2:]))
+    # Unless it is FP8, x has many pieces, and each copy costs the loader instructions.
+    x_at_once = product.x.format is None and not interpret
+    x = x.reshape(-1, product.x_members, *((x.shape[2] // x_stage[2], x_stage[2]) if x_at_once else x.shape[2:]))
 
     def kernel(refs: Product, out_ref: Any, *, ring: Sequence[Any], scratch: Sequence[Any]) -> None:
         stage_ring, tiles = Ring(*ring), dataclasses.replace(schedule, groups=refs.groups)
@@ -59,7 +59,7 @@ def matmul(
         *Ring.barriers(tile, stages, copies=w_stage[0] + (1 if x_at_once else x_stage[0])),
     )
     out = jax.ShapeDtypeStruct((schedule.m, schedule.batch, schedule.n), out_dtype)
-    name = f"matmul_{product.w.format.name}"
+    name = f"matmul_{product.w.format.name if product.w.format else 'codebook'}"
     call = pipeline.launch(kernel, schedule, out, {"ring": ring, "scratch": scratch}, name=name, interpret=interpret)
     return call(dataclasses.replace(product, x=dataclasses.replace(product.x, values=x)))
 

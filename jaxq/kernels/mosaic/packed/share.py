@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.formats.format import BF16, F32
+from jaxq.formats.format import BF16, F32, Format
 from jaxq.kernels.mosaic import assembly
 from jaxq.kernels.mosaic.indices import divide
 from jaxq.kernels.mosaic.packed import decode
@@ -29,15 +29,21 @@ class Share(abc.ABC):
     Attributes:
         rows: This thread's rows of w, within a tile.
         outputs: Its columns of the result.
+        sum_dtype: That of the tensor cores' sums.
     """
 
     rows: Sequence[jax.Array]
     outputs: Sequence[jax.Array]
+    sum_dtype: ClassVar[np.dtype[Any]] = F32
 
     def __init__(self, product: Product, tile: Tiling, ring: Ring, scratch: Sequence[Any], group: jax.Array) -> None:
-        assert product.w.format
-        self.product, self.w, self.format = product, product.w, product.w.format
+        self.product, self.w = product, product.w
         self.tile, self.ring, self.scratch, self.group = tile, ring, scratch, group
+
+    @property
+    def format(self) -> Format:
+        assert self.w.format
+        return self.w.format
 
     @staticmethod
     def stage_memory(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -48,8 +54,8 @@ class Share(abc.ABC):
         """In a stage."""
         return tile.m
 
-    @staticmethod
-    def scratch_types(tile: Tiling) -> tuple[Any, ...]:
+    @classmethod
+    def scratch_types(cls, tile: Tiling) -> tuple[Any, ...]:
         """Shared memory, if any, and then barriers."""
         return ()
 
@@ -94,13 +100,21 @@ class Share(abc.ABC):
             (element(self.w.row_scales, each, 1.0), element(self.product.bias, each, -0.0)) for each in self.outputs
         ]
 
-    def _factor_arguments(self, factors: Any) -> dict[str, jax.Array]:
-        gain = np.float32(decode.sum_gain(self.format))
+    def _factor_arguments(self, factors: Any) -> dict[str, Any]:
+        gain = np.float32(decode.sum_gain(self.w.format) if self.w.format else 1)
         return {
             f"{name}{index}": value
             for index, (scale, bias) in enumerate(factors)
             for name, value in (("scale", scale * gain), ("bias", bias.astype(F32)))
         }
+
+    def _prepare_rows(self, rows: Sequence[int]) -> str:
+        """Code that comes before the `_result`s in these rows below `$top`."""
+        return ""
+
+    def _result(self, target: str, total: str, output: int, row: int) -> str:
+        """Code that makes an f32 result of a sum, for one of `outputs`."""
+        return f"fma.rn.f32 {target}, {total}, $scale{output}, $bias{output};"
 
     def _corner(self, out: Any, place: Place, row: jax.Array, column: jax.Array) -> dict[str, Any]:
         """`corner`'s arguments for this element of a tile, and `$count`: the rows to store from there on."""

@@ -5,6 +5,7 @@ the bits of the whole product, whichever tile is chosen.
 """
 
 import csv
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -22,8 +23,7 @@ TABLE = Path(__file__).with_name("tiles.csv")
 
 
 def choose(product: Product, device: Device) -> Tiling:
-    (m, n, k), format, groups = product.sizes, product.w.format, product.groups
-    assert format
+    (m, n, k), groups = product.sizes, product.groups
     height = groups.height if groups else m
     if device.interprets:
         return Tiling(height if groups else SLAB, CHUNK, 1, 2 * CHUNK if height <= CHUNK or not groups else CHUNK)
@@ -37,11 +37,13 @@ def choose(product: Product, device: Device) -> Tiling:
 
     times = {
         tile: time
-        for tile, time in _times("blocks" if product.x.format else _kind(format)).items()
+        for tile, time in _times("blocks" if product.x.format else _kind(product.w.format)).items()
         if (product.x.format or _divides_k_as_it_must(tile, height, k, groups is not None))
         and (groups is None or tile.m >= height)
     }
     tile = min(times, key=lambda tile: waves(tile) * times[tile])
+    if product.w.codebook:  # A piece of x is twice as long in int8.
+        tile = dataclasses.replace(tile, k=max(tile.k, CHUNK))
     return in_clusters(tile, m, n, waves(tile), device) if tile.m > max(tile.n, SLAB) else tile
 
 
@@ -53,9 +55,9 @@ def _divides_k_as_it_must(tile: Tiling, m: int, k: int, is_grouped: bool) -> boo
     return tile.m > MOST_ROWS and tile.splits == splits and (splits == 1 or tile.k == splits * CHUNK)
 
 
-def _kind(format: Format) -> str:
+def _kind(format: Format | None) -> str:
     """The format in the table that costs about the same to decode."""
-    if format.element == E2M1:
+    if format is None or format.element == E2M1:
         return "nvfp4"
     return "fp8_128x128" if format.scale_dtype == F32 and format.block[1] else "fp8_32x32"
 

@@ -1,0 +1,92 @@
+"""A random rotation that spreads a row's outliers over its coordinates, and the array of rows coded after it."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.formats.format import F32
+
+
+class Rotation(NamedTuple):
+    """A gather, a change of signs, and then a Hadamard transform of each block.
+
+    The block is the largest power of two that divides the width.
+
+    Attributes:
+        permutation: int32 [D].
+        signs: int8 [D], each 1 or -1.
+    """
+
+    permutation: Any
+    signs: Any
+
+    @classmethod
+    def from_seed(cls, width: int, seed: int = 0) -> "Rotation":
+        """As NumPy arrays. A seed gives the same rotation on every machine, and in every release."""
+        if not isinstance(width, numbers.Integral) or width < 2 or width % 2:
+            raise ValueError(f"width is {width!r}, but two codes share a byte; pad the rows to an even length")
+        if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**32:
+            raise ValueError(f"seed is {seed!r}, but must be an integer from 0 to 2**32 - 1")
+        random = np.random.RandomState(seed)  # Unlike a Generator's, its stream is frozen.
+        return cls(random.permutation(width).astype(np.int32), 2 * random.randint(2, size=width, dtype=np.int8) - 1)
+
+
+class RotatedArray(NamedTuple):
+    """Rows as 4-bit codes of their rotated directions, and their lengths. It is a constant to autodiff.
+
+    Attributes:
+        codes: uint8 [..., D / 2], the even index in the low nibble. They index `lloyd_max(D)`.
+        norms: f32 [...].
+        permutation: The rotation's.
+        signs: The rotation's.
+    """
+
+    codes: Any
+    norms: Any
+    permutation: Any
+    signs: Any
+
+    @property
+    def rotation(self) -> Rotation:
+        return Rotation(self.permutation, self.signs)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self)
+
+
+def hadamard_block(width: int) -> int:
+    return width & -width
+
+
+def within_row(permutation: jax.Array, width: int) -> jax.Array:
+    """Entries out of range, which cannot be seen while tracing, read the last column and never another row."""
+    return jnp.minimum(permutation.astype(jnp.uint32), width - 1).astype(jnp.int32)
+
+
+def rotate(rows: jax.Array, rotation: Rotation) -> jax.Array:
+    """Of f32 [rows, D]."""
+    width = rows.shape[1]
+    shuffled = rows[:, within_row(rotation.permutation, width)] * rotation.signs.astype(F32)[None]
+    return hadamard_transform(shuffled) / hadamard_block(width) ** 0.5
+
+
+def rotate_back(rows: jax.Array, rotation: Rotation) -> jax.Array:
+    shuffled = hadamard_transform(rows) / hadamard_block(rows.shape[1]) ** 0.5 * rotation.signs.astype(F32)[None]
+    return shuffled[:, jnp.argsort(rotation.permutation)]
+
+
+def hadamard_transform(x: jax.Array) -> jax.Array:
+    """Multiplies each block of [rows, D] by H, with H[i, j] = (-1)**popcount(i & j)."""
+    rows, width = x.shape
+    for level in range(hadamard_block(width).bit_length() - 1):
+        low, high = jnp.unstack(x.reshape(rows, width >> (level + 1), 2, 1 << level), axis=2)
+        x = jnp.stack([low + high, low - high], axis=2).reshape(rows, width)
+    return x
