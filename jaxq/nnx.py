@@ -15,9 +15,12 @@ except ImportError as error:
 from jaxq import training
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
+from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.names import is_skipped
 from jaxq.ops.linear import linear
 from jaxq.ops.quantize import quantize
+from jaxq.ops.rotated import quantize_rotated
+from jaxq.ops.rotated_linear import rotated_linear
 from jaxq.training import Recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -77,6 +80,31 @@ class PackedLinear(nnx.Module):
     def quantized_weight(self) -> QArray:
         global_scale = None if self.global_scale is None else self.global_scale[...]
         return QArray(self.codes[...], self.scales[...], global_scale, self.format, self.param_dtype)
+
+
+class RotatedLinear(nnx.Module):
+    """An `nnx.RMSNorm`, if one is given, and then an `nnx.Linear`, with weights and activations in 4 bits.
+
+    It shares their bias and scale, which gradients reach. `seed` is the rotation's, and the state holds the rotation.
+    """
+
+    def __init__(self, layer: nnx.Linear, norm: nnx.RMSNorm | None = None, *, seed: int = 0) -> None:
+        if norm is not None and (type(norm) is not nnx.RMSNorm or norm.scale is None):
+            raise TypeError(f"norm is a {type(norm).__name__}, but must be an nnx.RMSNorm with use_scale=True")
+        weight = quantize_rotated(layer.kernel[...].T, Rotation.from_seed(layer.in_features, seed))
+        self.codes, self.norms, self.permutation, self.signs = map(Packed, weight)
+        self.bias, self.scale = nnx.data(layer.bias), nnx.data(None if norm is None else norm.scale)
+        self.epsilon = 1e-6 if norm is None else norm.epsilon
+        self.dtype, self.param_dtype = layer.dtype, layer.kernel.dtype
+        self.preferred_element_type = layer.preferred_element_type
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        (x, bias), scale = _inputs(self, inputs, self.param_dtype), None if self.scale is None else self.scale[...]
+        y = rotated_linear(x, self.quantized_weight(), bias, norm_weight=scale, rms_eps=self.epsilon)
+        return _output(self, y, out_sharding)
+
+    def quantized_weight(self) -> RotatedArray:
+        return RotatedArray(self.codes[...], self.norms[...], self.permutation[...], self.signs[...])
 
 
 def train_model(model: Model, recipe: str | Recipe, *, skip: Iterable[str] = ("lm_head",), seed: int = 0) -> Model:

@@ -5,7 +5,7 @@ from torch_bridge.executable import SlowPathWarning
 from torch_bridge.experts import Experts, moe, moe_slots
 from torch_bridge.layers import PackedWeight, QuantizedLinear
 from torch_bridge.loading import load_model
-from torch_bridge.models import advance, export, linear_weight, quantize_model, train_model
+from torch_bridge.models import advance, export, linear_weight, quantize_model, rotate_model, train_model
 from torch_bridge.ops import (
     act_qdq,
     amax,
@@ -25,6 +25,7 @@ from torch_bridge.ops import (
     swiglu_qdq,
 )
 from torch_bridge.qtensor import QTensor
+from torch_bridge.rotated import RotatedLinear, dequantize_rotated, quantize_rotated, rotated_linear, rotation
 from torch_bridge.training import TrainingLinear
 from torch_bridge.transfer import to_jax, to_torch
 from torch_bridge.wrapper import wrap
@@ -34,6 +35,7 @@ __all__ = [
     "PackedWeight",
     "QTensor",
     "QuantizedLinear",
+    "RotatedLinear",
     "SlowPathWarning",
     "TrainingLinear",
     "act_qdq",
@@ -42,6 +44,7 @@ __all__ = [
     "batched_linear",
     "compat",
     "dequantize",
+    "dequantize_rotated",
     "export",
     "fake_quantize",
     "from_parts",
@@ -57,7 +60,11 @@ __all__ = [
     "moe_slots",
     "quantize",
     "quantize_model",
+    "quantize_rotated",
     "rmsquant",
+    "rotate_model",
+    "rotated_linear",
+    "rotation",
     "route",
     "swiglu_qdq",
     "to_jax",

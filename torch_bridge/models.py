@@ -1,6 +1,7 @@
 """Converts a model's linear layers."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ import jaxq
 from torch_bridge import ops, private
 from torch_bridge.layers import PackedWeight, QuantizedLinear
 from torch_bridge.qtensor import QTensor
+from torch_bridge.rotated import RotatedLinear
 from torch_bridge.training import TrainingLinear, advanced
 from torch_bridge.transfer import to_jax
 
@@ -43,11 +45,22 @@ def quantize_model(
         weight, tie = linear_weight(layer), (id(layer.weight), type(layer))
         assert weight is not None
         if tie not in packed:
-            try:
+            with _naming(name):
                 packed[tie] = PackedWeight(_quantized(layer, weight, format))
-            except RuntimeError as error:
-                raise RuntimeError(f"cannot quantize {name}.weight: {error}") from error
         replacements[layer] = QuantizedLinear(packed[tie], layer.bias, weight.dtype, act_format)
+    _replace(model, layers, replacements)
+    return model
+
+
+def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] = ("lm_head",)) -> Model:
+    """`quantize_model` for `RotatedLinear`s. The model's own norms stay as they are."""
+    layers = _layers(model, skip)
+    replacements: dict[nn.Module, RotatedLinear] = {}
+    for name, layer in layers.items():
+        weight = linear_weight(layer)
+        assert weight is not None
+        with _naming(name):
+            replacements[layer] = RotatedLinear(weight, layer.bias, seed=seed)
     _replace(model, layers, replacements)
     return model
 
@@ -130,6 +143,14 @@ def _layers(model: nn.Module, skip: Iterable[str]) -> dict[str, Any]:
             "a lone layer needs an nn.Sequential"
         )
     return layers
+
+
+@contextlib.contextmanager
+def _naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(f"cannot quantize {layer}.weight: {error}") from error
 
 
 def _replace(model: nn.Module, layers: dict[str, Any], replacements: Mapping[Any, nn.Module]) -> None:

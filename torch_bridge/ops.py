@@ -30,8 +30,12 @@ def _seed(key: Seed, x: torch.Tensor) -> Seed:
     return torch.full((), int(key), device=getattr(x, "device", None)) if isinstance(key, (int, np.integer)) else key
 
 
-def _autocast(value: Any, dtype: torch.dtype) -> Any:
-    return value.to(dtype) if isinstance(value, torch.Tensor) and value.dtype in _WIDE_DTYPES else value
+def under_autocast(x: Any, *others: Any) -> Sequence[Any]:
+    """A product's arguments, as `torch.nn.functional.linear` would cast them."""
+    if not isinstance(x, torch.Tensor) or not torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
+        return x, *others
+    dtype = torch.get_autocast_dtype(kind)
+    return [t.to(dtype) if isinstance(t, torch.Tensor) and t.dtype in _WIDE_DTYPES else t for t in (x, *others)]
 
 
 def refuse_out_of_range(name: str, values: Any, least: int, most: int) -> None:
@@ -109,13 +113,8 @@ def linear(
     backend: str | None = None,
 ) -> torch.Tensor:
     """`jaxq.linear`. Under autocast, floating-point arguments are cast as `torch.nn.functional.linear`'s are."""
-    if isinstance(x, torch.Tensor) and torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
-        dtype = torch.get_autocast_dtype(kind)
-        x, w, bias = _autocast(x, dtype), _autocast(w, dtype), _autocast(bias, dtype)
     return _linear(
-        x,
-        w,
-        bias,
+        *under_autocast(x, w, bias),
         act_format=act_format,
         act_scale=act_scale,
         out_dtype=out_dtype,
@@ -221,7 +220,7 @@ def swiglu_qdq(
 
 def rmsquant(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     permutation: torch.Tensor,
     signs: torch.Tensor,
     bounds: torch.Tensor,

@@ -93,6 +93,19 @@ def test_packing_a_model_for_inference():
         jaxq.nnx.quantize_model(model, "fp8")
 
 
+def test_a_rotated_layer_stands_in_for_a_norm_and_a_layer():
+    layer, norm = nnx.Linear(128, 64, rngs=nnx.Rngs(0)), nnx.RMSNorm(128, epsilon=0.5, rngs=nnx.Rngs(0))
+    layer.bias[...], norm.scale[...] = 0.1 * normal(64, F32), normal(128, F32)
+    fused, want = jaxq.nnx.RotatedLinear(layer, norm, seed=3), layer(norm(X))
+    assert 0.01 < jnp.square(nnx.jit(lambda fused: fused(X))(fused) - want).sum() / jnp.square(want).sum() < 0.025
+    assert set(nnx.grad(lambda fused: fused(X).sum())(fused)) == {"bias", "scale"}
+    other = jaxq.nnx.RotatedLinear(layer, norm, seed=4)
+    nnx.update(other, nnx.state(fused))
+    assert_same_bits(other(X), fused(X))
+    with pytest.raises(TypeError, match="norm is a LayerNorm"):
+        jaxq.nnx.RotatedLinear(layer, nnx.LayerNorm(128, rngs=nnx.Rngs(0)))
+
+
 def test_a_stack_of_layers():
     stack = nnx.vmap(lambda key: nnx.Linear(128, 128, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0)))
     through = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)

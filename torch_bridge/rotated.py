@@ -1,0 +1,134 @@
+"""Rotated 4-bit layers. A `jaxq.RotatedArray` or a `jaxq.Rotation` holds tensors here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import jaxq
+from jaxq import RotatedArray, Rotation
+from torch_bridge.ops import under_autocast
+from torch_bridge.wrapper import define_op
+
+
+# Only codes and norms have rows, and so they travel apart from their rotation.
+def _quantize_in_jax(x: Any, rotation: Rotation, **options: Any) -> tuple[Any, Any]:
+    return jaxq.quantize_rotated(x, rotation, **options)[:2]
+
+
+def _dequantize_in_jax(coded: tuple[Any, Any], rotation: Rotation, dtype: Any) -> Any:
+    return jaxq.dequantize_rotated(RotatedArray(*coded, *rotation), dtype)
+
+
+def _linear_in_jax(x: Any, rotation: Rotation | None, *args: Any, **options: Any) -> Any:
+    return jaxq.rotated_linear(x if rotation is None else RotatedArray(x[0], x[1], *rotation), *args, **options)
+
+
+_quantize = define_op("quantize_rotated", _quantize_in_jax, differentiable=False, row_arguments=1)
+_dequantize = define_op("dequantize_rotated", _dequantize_in_jax, differentiable=False, row_arguments=1)
+_linear = define_op("rotated_linear", _linear_in_jax, row_arguments=1)
+
+
+def rotation(width: int, seed: int = 0, *, device: torch.device | str | None = None) -> Rotation:
+    """`jaxq.Rotation.from_seed`."""
+    try:
+        return Rotation(*(torch.tensor(each, device=device) for each in Rotation.from_seed(width, seed)))
+    except ValueError as error:
+        raise RuntimeError(str(error)) from error
+
+
+_seeded = rotation
+
+
+def quantize_rotated(
+    x: Tensor,
+    rotation: Rotation | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    rms_eps: float = 1e-6,
+    backend: str | None = None,
+) -> RotatedArray:
+    """`jaxq.quantize_rotated`. The rotation's values are not checked."""
+    rotation = _seeded(x.shape[-1], device=x.device) if rotation is None else rotation
+    codes, norms = _quantize(x, rotation, norm_weight=norm_weight, rms_eps=rms_eps, backend=backend)
+    return RotatedArray(codes, norms, *rotation)
+
+
+def dequantize_rotated(q: RotatedArray, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """`jaxq.dequantize_rotated`."""
+    if not isinstance(q, RotatedArray):
+        raise RuntimeError(f"q is a {type(q).__name__}; pass a RotatedArray, from torch_bridge.quantize_rotated")
+    return _dequantize((q.codes, q.norms), Rotation(q.permutation, q.signs), dtype)
+
+
+def rotated_linear(
+    x: Tensor | RotatedArray,
+    w: RotatedArray,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    rms_eps: float = 1e-6,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`jaxq.rotated_linear`, with `linear`'s autocast. Operands with different rotations give NaN."""
+    x, bias = under_autocast(x, bias)
+    first = ((x.codes, x.norms), Rotation(x.permutation, x.signs)) if isinstance(x, RotatedArray) else (x, None)
+    return _linear(*first, w, bias, norm_weight=norm_weight, rms_eps=rms_eps, out_dtype=out_dtype, backend=backend)
+
+
+class RotatedLinear(nn.Module):
+    """An RMSNorm, if it has a `norm_weight`, and then a linear layer, with weights and activations in 4 bits.
+
+    Args:
+        weight: [out, in]. Only its codes are kept.
+        bias: [out]. A parameter is shared, and not copied.
+        norm_weight: [in], likewise. It multiplies, so pass `1 + weight` for a norm like Gemma's.
+        rms_eps: The RMSNorm's epsilon.
+        seed: The rotation's. The state dict holds the rotation itself.
+    """
+
+    codes: Tensor
+    norms: Tensor
+    permutation: Tensor
+    signs: Tensor
+    _dtype_witness: Tensor
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm_weight: Tensor | None = None,
+        rms_eps: float = 1e-6,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, Tensor) or weight.ndim != 2:
+            raise RuntimeError(f"weight is {getattr(weight, 'shape', type(weight).__name__)}; pass a tensor [out, in]")
+        self.out_features, self.in_features = weight.shape
+        q = quantize_rotated(weight, rotation(self.in_features, seed, device=weight.device))
+        # As integers, so that `model.half()` leaves the norms alone. An op's result may lie in larger storage.
+        for name, part in q._replace(norms=q.norms.view(torch.int32))._asdict().items():
+            self.register_buffer(name, part.clone())
+        self.register_buffer("_dtype_witness", weight.new_empty(0), persistent=False)
+        self.bias, self.norm_weight = (
+            each if each is None or isinstance(each, nn.Parameter) else nn.Parameter(each)
+            for each in (bias, norm_weight)
+        )
+        self.rms_eps = rms_eps
+
+    def quantized_weight(self) -> RotatedArray:
+        return RotatedArray(self.codes, self.norms.view(torch.float32), self.permutation, self.signs)
+
+    @property
+    def weight(self) -> Tensor:
+        """Decoded anew in the model's type, for code that reads a layer's weight without calling it."""
+        return dequantize_rotated(self.quantized_weight(), self._dtype_witness.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rotated_linear(x, self.quantized_weight(), self.bias, norm_weight=self.norm_weight, rms_eps=self.rms_eps)
+
+    def extra_repr(self) -> str:
+        norm = "" if self.norm_weight is None else f", rms_eps={self.rms_eps}"
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}{norm}"
