@@ -71,8 +71,7 @@ def _cases() -> Iterator[Case]:
     yield Case("amax", jaxq.amax, (x,))
     yield Case("act_qdq", jaxq.act_qdq, (x,))
     yield Case("swiglu_qdq", functools.partial(jaxq.swiglu_qdq, limit=10), (x, w), 1e-3)
-    rotation = random.permutation(width).astype(np.int32), random.choice(np.array([-1, 1], np.int8), width)
-    bounds = np.linspace(-0.06, 0.06, 15, dtype=np.float32)
+    rotation, bounds = jaxq.Rotation.from_seed(width), jaxq.lloyd_max(width).bounds
     yield Case(
         "rmsquant", lambda *args, **options: jaxq.rmsquant(*args, **options)[0], (x, w[0], *rotation, bounds), 1e-3
     )
@@ -85,6 +84,10 @@ def _cases() -> Iterator[Case]:
     ):
         product = functools.partial(jaxq.linear, act_format=act_format, out_dtype=np.float32)
         yield Case(f"linear {act_format or 'bf16'} x {name}", product, (x, weights[name]), tolerance, is_product=True)
+    with jax.default_device("cpu"):
+        rotated = jaxq.quantize_rotated(x), jaxq.quantize_rotated(w)
+    product = functools.partial(jaxq.rotated_linear, out_dtype=np.float32)
+    yield Case("rotated_linear", product, rotated, 1e-6, is_product=True)
     yield Case("lossless_twin", jaxq.lossless_twin, (w,))
     stack = jax.tree.map(lambda part: part.reshape(2, -1, part.shape[1]), weights["fp8_32x32"])
     batched = functools.partial(jaxq.batched_linear, out_dtype=np.float32)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxq.cli.quality import Quality
 
 _LARGEST_TEXT = 16 * 2**20
+_ROTATED = "rotated_w4a4"
 
 
 def evaluate(
@@ -23,7 +24,9 @@ def evaluate(
     more_formats: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     formats: Annotated[
         list[str] | None,
-        typer.Option(help="Formats, separated by spaces or commas; mxfp8:floor picks a scale rule. By default all."),
+        typer.Option(
+            help=f"Formats or {_ROTATED}, separated by spaces or commas; mxfp8:floor picks a rule. By default all."
+        ),
     ] = None,
     reference: Annotated[
         str | None, typer.Option(help="The original of a quantized MODEL, to compare it with.")
@@ -37,7 +40,8 @@ def evaluate(
     if more_formats and not formats:
         raise UsageError(f"unexpected argument {more_formats[0]!r}; formats follow --formats")
     names = ",".join([*(formats or []), *(more_formats or [])]).replace(",", " ").split()
-    chosen, sample = [parse_format(name) for name in dict.fromkeys(names or jaxq.format_names())], _read(text)
+    chosen = {name: _parse(name) for name in names or (*jaxq.format_names(), _ROTATED)}
+    sample = _read(text)
     try:
         from jaxq.cli import language_model, quality
     except ModuleNotFoundError as error:
@@ -51,11 +55,11 @@ def evaluate(
             raise UsageError(
                 f"{model} is measured as it is stored; --formats is for an unquantized model, without --reference"
             )
-        chosen = []
+        chosen = {}
     first, *stored = (quality.as_stored(each, language_model.load(each)) for each in checkpoints)
     windows = language_model.windows(checkpoints[0], first.model, sample, tokens, window)
     with progress_bar("Evaluating", (len(checkpoints) + len(chosen)) * len(windows)) as advance:
-        others = stored or (quality.in_format(checkpoints[0], first.model, format) for format in chosen)
+        others = stored or (quality.in_format(checkpoints[0], first.model, *each) for each in chosen.items())
         results = quality.measure(first, others, windows, advance)
     count = sum(each.numel() for each in windows)
     if as_json:
@@ -64,6 +68,13 @@ def evaluate(
     else:
         output.print(f"{model}: {count} tokens on {first.model.device.type}, computed in f32\n")
         _print_tables(results)
+
+
+def _parse(name: str) -> jaxq.Format | None:
+    try:
+        return None if name == _ROTATED else parse_format(name)
+    except UsageError as error:
+        raise UsageError(f"{error}; eval also takes {_ROTATED}") from error
 
 
 def _shapes(checkpoint: jaxq.Checkpoint) -> dict[str, tuple[int, ...]]:

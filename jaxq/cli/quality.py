@@ -48,18 +48,22 @@ def as_stored(checkpoint: jaxq.Checkpoint, model: Any) -> Candidate:
     )
 
 
-def in_format(checkpoint: jaxq.Checkpoint, model: Any, format: jaxq.Format) -> Candidate:
-    """A quantized copy. In its size, what is not quantized counts as it is stored."""
+def in_format(checkpoint: jaxq.Checkpoint, model: Any, name: str, format: jaxq.Format | None) -> Candidate:
+    """A quantized copy, or without a format a rotated one. In its size, what is not quantized counts as stored."""
     sharing_parameters = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
     try:
-        quantized = torch_bridge.quantize_model(sharing_parameters, format, skip=head)
+        if format is None:
+            quantized = torch_bridge.rotate_model(sharing_parameters, skip=head)
+        else:
+            quantized = torch_bridge.quantize_model(sharing_parameters, format, skip=head)
     except RuntimeError as error:
         raise UsageError(str(error)) from error
     itemsize = max(checkpoint.entries.values(), key=lambda entry: entry.nbytes).dtype.itemsize
     weights = [module() for module in quantized.modules() if isinstance(module, torch_bridge.PackedWeight)]
-    saved = sum(itemsize * q.shape.numel() - q.nbytes for q in weights)
-    return Candidate(format.name, quantized, as_stored(checkpoint, model).size_bytes - saved)
+    weights += [each.quantized_weight() for each in quantized.modules() if isinstance(each, torch_bridge.RotatedLinear)]
+    saved = sum(itemsize * math.prod(q.shape) - q.nbytes for q in weights)
+    return Candidate(name, quantized, as_stored(checkpoint, model).size_bytes - saved)
 
 
 @torch.inference_mode()
@@ -102,7 +106,7 @@ def _weight_errors(model: Any, quantized: Any) -> tuple[float, tuple[Layer, ...]
     """The SQNR of all quantized weights together, and the layers with the lowest."""
     powers = {}
     for name, layer in quantized.named_modules():
-        if isinstance(layer, torch_bridge.QuantizedLinear):
+        if isinstance(layer, torch_bridge.QuantizedLinear | torch_bridge.RotatedLinear):
             weight = torch_bridge.linear_weight(model.get_submodule(name))
             assert weight is not None
             powers[name] = torch.stack([weight.square().sum(), (layer.weight - weight).square().sum()]).double()

@@ -23,6 +23,7 @@ def test_every_op_passes(jaxq_command, monkeypatch):
         "markov_logits",
         "moe",
         "moe_combine",
+        "rotated_linear",
         "lossless_twin",
     }
     assert ({result["backend"] for result in results} == {"xla"}) == (jax.default_backend() == "cpu")

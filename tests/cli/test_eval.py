@@ -48,6 +48,15 @@ def test_tables_for_a_folder(jaxq_command, tiny_model):
     assert "transformer.h.0." in printed
 
 
+def test_the_rotated_scheme_has_a_row(jaxq_command, tiny_model):
+    printed = jaxq_command("eval", tiny_model, "--formats", "rotated_w4a4", "--tokens", 33, "--json")[1]
+    original, rotated = json.loads(printed)["results"]
+    assert rotated["format"] == "rotated_w4a4"
+    assert rotated["weight_sqnr_db"] == pytest.approx(20.5, abs=0.5)
+    assert rotated["kl"] > 0
+    assert rotated["size_bytes"] < original["size_bytes"] / 2
+
+
 def test_a_text_saved_on_windows_gives_the_same_figures(jaxq_command, tiny_model, tmp_path):
     (tmp_path / "clean").write_bytes(TEXT.encode())
     (tmp_path / "windows").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
