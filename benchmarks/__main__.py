@@ -13,7 +13,19 @@ import typer
 from rich.console import Console
 from rich.markdown import Markdown
 
-from benchmarks import bridge, checkpoint, convergence, decode, experts, matmul, memory_bound, packed, report, training
+from benchmarks import (
+    bridge,
+    checkpoint,
+    convergence,
+    decode,
+    experts,
+    matmul,
+    memory_bound,
+    packed,
+    report,
+    rotated,
+    training,
+)
 from benchmarks.measurement import Count, Curve, Row, ceilings
 
 # The bridge comes first, since the profiler slows launches ever after.
@@ -24,6 +36,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "packed": packed.measure,
     "decode": decode.measure,
     "experts": experts.measure,
+    "rotated": rotated.measure,
     "training": training.measure,
     "convergence": convergence.measure,
     "upload": checkpoint.measure_uploads,

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import torch
 
 import jaxq
+import torch_bridge
 from benchmarks.clock import race
 from benchmarks.measurement import ROUNDS, Rotation, Row, ceilings, randn, require
 
 SHAPE = (16384, 4096)
 QUANTIZERS, RMSQUANT_FEW, RMSQUANT_MANY = "quantizers", "rmsquant, few rows", "rmsquant"
+RMSQUANT_WIDTHS = "rmsquant, other widths"
 
 
 def measure() -> Iterator[Row]:
@@ -30,12 +32,13 @@ def measure() -> Iterator[Row]:
     for rows in (1, 8, 32, 16384):
         group = RMSQUANT_FEW if rows <= 32 else RMSQUANT_MANY
         yield _measure(group, f"{rows}x2048", jaxq.rmsquant, rmsquant_inputs(rows), tolerance=1e-3)
+    for width in (576, 2880, 4096, 8192, 14336, 16384):
+        yield _measure(RMSQUANT_WIDTHS, f"4096x{width}", jaxq.rmsquant, rmsquant_inputs(4096, width), tolerance=1e-3)
 
 
 def rmsquant_inputs(rows: int, width: int = 2048) -> list[Any]:
-    with torch.device("cuda"):
-        rotation = torch.randperm(width).int(), torch.randint(2, (width,), dtype=torch.int8) * 2 - 1
-        return [randn(rows, width), randn(width), *rotation, torch.linspace(-0.065, 0.065, 15)]
+    bounds = torch.tensor(jaxq.lloyd_max(width).bounds, device="cuda")
+    return [randn(rows, width), randn(width), *torch_bridge.rotation(width, device="cuda"), bounds]
 
 
 def _measure(

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import bridge, checkpoint, convergence, decode, experts, matmul, memory_bound, packed, training
+from benchmarks import bridge, checkpoint, convergence, decode, experts, matmul, memory_bound, packed, rotated, training
 from benchmarks.convergence import SIZE
 from benchmarks.measurement import ROUNDS, Count, Curve, Row
 
@@ -85,8 +85,10 @@ TARGETS = {
     matmul.TRITON: Target(_SPEEDUP, _mean_speedup, 0.28),
     matmul.SKINNY: Target(_SPEEDUP, _mean_speedup, 0.95),
     memory_bound.QUANTIZERS: Target("least share of copy bandwidth", _least_share, 0.85),
-    memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4.5, is_upper_bound=True),
-    memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.16),
+    memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4, is_upper_bound=True),
+    memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.3),
+    rotated.FEW: Target("least speed over the peer's", _least_speedup, 1.8),
+    rotated.MANY: Target("least speed over the peer's", _least_speedup, 0.9),
     packed.BLOCKS: Target(_SPEEDUP, _mean_speedup, 0.9),
     packed.FP8_FEW: Target(_BY_FORMAT, _least_mean_speedup, 1.5),
     packed.FP4_FEW: Target(_BY_FORMAT, _least_mean_speedup, 2.0),
