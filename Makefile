@@ -5,15 +5,16 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
 SHARDED := tests/core/sharded tests/bridge/test_ddp.py
+APART := $(SHARDED) tests/manual tests/install
 
-.PHONY: demo test test-sharded test-model lint test-latest test-h100 bench
+.PHONY: demo test test-sharded test-model test-manual test-install lint test-latest test-h100 bench
 
 demo: .venv/ready
 	.venv/bin/jaxq check
 	.venv/bin/jaxq eval $(MODEL)
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal -m 'not network' $(SHARDED:%=--ignore=%)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal -m 'not network' $(APART:%=--ignore=%)
 
 # On eight CPU devices, and on two processes.
 test-sharded: .venv/ready
@@ -21,7 +22,15 @@ test-sharded: .venv/ready
 
 # The tests that download a small language model.
 test-model: .venv/ready
-	.venv/bin/pytest -q -m network
+	.venv/bin/pytest -q -m network $(APART:%=--ignore=%)
+
+# The examples in the README and the docs, and the notebooks.
+test-manual: .venv/ready
+	JAX_PLATFORMS=cpu OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/manual
+
+# Installs a wheel, and the last commit, into fresh environments.
+test-install: .venv/ready
+	.venv/bin/pytest -q tests/install
 
 lint: .venv/ready
 	.venv/bin/ruff check
