@@ -24,6 +24,11 @@ def normal(shape, dtype=BF16, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
+def exactly_summable(shape, seed=0):
+    """Values that FP8 holds under a power of two, and whose short sums of products are exact in any order."""
+    return np.random.default_rng(seed).choice(np.float32([-7, -3.5, 3.5, 7]), shape)
+
+
 def every_pattern(dtype):
     return np.arange(2**16, dtype=np.uint16).view(dtype)
 

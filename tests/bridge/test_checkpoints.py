@@ -14,7 +14,7 @@ import torch_bridge
 from tests.bridge.support import assert_same, from_numpy, to_numpy
 from tests.core.checkpoint import files
 from tests.oracle import F32
-from tests.support import normal
+from tests.support import normal, run_python
 from torch_bridge.compat import dspark
 
 pytestmark = [
@@ -193,6 +193,27 @@ def test_load_model_refuses_a_config_that_does_not_fit(change, message, tmp_path
     jaxq.save(saved, tmp_path, config=model.config.to_dict() | change)
     with pytest.raises(jaxq.CheckpointError, match=message):
         torch_bridge.load_model(tmp_path)
+
+
+def test_what_torch_wrote_loads_in_a_process_without_torch(tmp_path):
+    raw, path = torch.arange(8, dtype=torch.uint8).view(2, 4), tmp_path / "a.safetensors"
+    dtypes = {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu, "F4": torch.float4_e2m1fn_x2}
+    safetensors.torch.save_file({name: raw.clone().view(dtype) for name, dtype in dtypes.items()}, path)
+    with safetensors.safe_open(path, "pt") as file:
+        assert [file.get_slice(name).get_dtype() for name in dtypes] == list(dtypes)
+        assert file.get_slice("F4").get_shape() == [2, 8]
+    program = f"""
+import sys
+sys.modules["torch"] = None
+import jaxq, numpy as np
+for name, value in sorted(jaxq.load({str(path)!r}).items()):
+    print(name, value.dtype, value.shape, np.asarray(value).tobytes().hex())
+"""
+    assert run_python(program, JAX_PLATFORMS="cpu").splitlines() == [
+        "F4 uint8 (2, 4) 0001020304050607",
+        "F8_E4M3 float8_e4m3fn (2, 4) 0001020304050607",
+        "F8_E8M0 float8_e8m0fnu (2, 4) 0001020304050607",
+    ]
 
 
 def test_official_shards(tmp_path):

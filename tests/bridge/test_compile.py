@@ -85,10 +85,14 @@ def test_opcheck_forward_and_backward_on_transposed_input(device):
 
 
 def test_opcheck_with_gradients(device):
-    x = randn(6, 4, device=device, dtype=torch.float32).T.requires_grad_()
+    x, g = (randn(4, 6, device=device, dtype=torch.float32, seed=seed).T.requires_grad_() for seed in (0, 1))
     with Calls() as calls:
-        assert torch_bridge.wrap(jnp.sin)(x).stride() == (6, 1)
-    torch.library.opcheck(torch.ops.jaxq.call, ([x], calls.arguments[0][1]))
+        y = torch_bridge.wrap(jnp.sin)(x)
+        [dx] = torch.autograd.grad(y, x, g)
+    assert y.stride() == dx.stride() == (4, 1)
+    (_, forward), (_, backward) = calls.arguments
+    torch.library.opcheck(torch.ops.jaxq.call, ([x], forward))
+    torch.library.opcheck(torch.ops.jaxq.call, ([x, g], backward))
 
 
 def test_fullgraph_compiles_twice_for_any_number_of_rows(device):

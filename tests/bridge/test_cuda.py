@@ -1,6 +1,7 @@
 """Recorded launches: streams, CUDA graphs, and what goes through DLPack instead."""
 
 import gc
+import os
 import threading
 
 import jax
@@ -83,8 +84,12 @@ def test_a_graph_outlives_the_caches(monkeypatch):
     jax.clear_caches()
     gc.collect()
     x.fill_(2)
-    graph.replay()
-    assert_same(y, 2 * TABLE)
+    unrelated = []
+    for _ in range(2):
+        y.fill_(torch.nan)
+        graph.replay()
+        assert_same(y, 2 * TABLE)
+        unrelated += jax.block_until_ready([jnp.full(TABLE.shape, np.nan, np.float32) for _ in range(16)])
 
 
 def test_a_warm_call_waits_for_its_stream_and_not_for_the_gpu():
@@ -170,6 +175,24 @@ def test_jax_holds_no_memory_after_a_call():
     for _ in range(100):
         torch_bridge.fake_quantize(x, "fp8_e5m2")
     assert held() <= before
+
+
+def test_a_call_leaves_half_the_gpu_to_torch():
+    """Other workers need the GPU's memory too, so beside them this looks only at what JAX has reserved."""
+    program = f"""
+import os
+for name in ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"):
+    os.environ.pop(name, None)
+import jax, torch, torch_bridge
+torch_bridge.act_qdq(torch.ones(32, device="cuda"))
+total = torch.cuda.mem_get_info()[1]
+if {"PYTEST_XDIST_WORKER" not in os.environ}:
+    torch.empty(total // 2, dtype=torch.uint8, device="cuda")
+jax.numpy.ones(32).block_until_ready()
+stats = jax.devices()[0].memory_stats()
+print(stats.get("pool_bytes", stats["bytes_in_use"]) / total)
+"""
+    assert float(run_python(program)) < 0.1
 
 
 def test_cuda_tensors_with_a_jax_for_the_cpu():

@@ -16,7 +16,7 @@ VIEWS = {
     "stepped": lambda m: m[::2, ::2],
     "expanded": lambda m: m[:1].expand(5, 64),
     "offset": lambda m: m.flatten()[1:129],
-    "one row": lambda m: m[:, 0:1].T,
+    "one row": lambda m: m.view(128, 32)[:, :1].T,
     "empty": lambda m: m[:0],
     "lazily negated": lambda m: torch.complex(m.float(), m.float()).conj().imag[:1, :1].expand(1, 32),
     "parameter": torch.nn.Parameter,
@@ -31,6 +31,12 @@ def test_any_view_gives_the_result_of_its_values(view, device):
     assert got.is_contiguous()
     assert got.device == x.device
     assert_same(got, oracle.act_qdq(to_numpy(x)) if x.numel() else x)
+
+
+def test_a_slice_narrower_than_a_block(device):
+    x = randn(64, 64, device=device)[:, :3]
+    assert_same(torch_bridge.to_jax(x), x)
+    assert_same(torch_bridge.fake_quantize(x, "mxfp8"), oracle.quantize(to_numpy(x), "mxfp8").values(oracle.BF16))
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_128x128", "mxfp8", "nvfp4"])

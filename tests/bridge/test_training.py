@@ -40,15 +40,17 @@ def test_gradients_under_autocast_from_saved_fp8(device):
 
 
 def train(model, call, amaxes, device):
-    """Each step has two micro-batches, the larger first."""
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    """Outputs and gradients. Each step has two micro-batches, the larger first."""
+    optimizer, results = torch.optim.SGD(model.parameters(), 0.01), []
     for amax in amaxes:
         for factor in (amax, amax / 2):
             x = factor * torch.linspace(-0.7, 1, 256, device=device).view(4, 64)
-            call(x.requires_grad_()).square().mean().backward()
+            (y := call(x.requires_grad_())).square().mean().backward()
+            results += map(to_numpy, (y, x.grad, model[0].weight.grad))
         optimizer.step()
         optimizer.zero_grad()
         torch_bridge.advance(model)
+    return results
 
 
 @pytest.mark.parametrize(
@@ -63,10 +65,12 @@ def train(model, call, amaxes, device):
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")  # TorchDynamo does that.
 def test_delayed_scaling_however_it_is_run_and_resumed(way, device):
     plain, first, resumed = (converted("fp8_delayed", device) for _ in range(3))
-    train(plain, plain, (1, 8, 2), device)
-    train(first, way(first), (1, 8), device)
+    want = train(plain, plain, (1, 8, 2), device)
+    got = train(first, way(first), (1, 8), device)
     resumed.load_state_dict(first.state_dict())
-    train(resumed, way(resumed), (2,), device)
+    got += train(resumed, way(resumed), (2,), device)
+    for each, expected in zip(got, want, strict=True):
+        assert_same(each, expected)
     for name, value in plain.state_dict().items():
         assert_same(resumed.state_dict()[name], value)
     assert plain.half()[0].scaling.view(torch.float32)[0, :5].tolist() == [0, 2, 8, 1, 0]

@@ -11,7 +11,7 @@ import pytest
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, E4M3, F32
-from tests.support import assert_product, exact_product, normal
+from tests.support import assert_product, assert_same_bits, exact_product, exactly_summable, normal
 
 pytestmark = pytest.mark.unoptimized
 
@@ -63,6 +63,36 @@ def test_every_format(name, sizes, backend):
     assert not got[-2:].any()
 
 
+def leave_nan_in_freed_memory(*shapes):
+    jax.block_until_ready([jnp.full(shape, np.nan, F32) for shape in shapes for _ in range(16)])
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton", pytest.param("mosaic", marks=pytest.mark.gpu)])
+def test_a_spare_row_is_zero_whatever_its_memory_held(backend):
+    x, w = np.ones((4, 192), BF16), jaxq.quantize(np.ones((3, 72, 192), F32), "mxfp4")
+    x[3] = np.nan
+    for _ in range(2):
+        leave_nan_in_freed_memory((4, 72))
+        y = jaxq.grouped_linear(x, w, np.array([2, 0, 1]), out_dtype=F32, backend=backend)
+        np.testing.assert_array_equal(y, np.repeat([[192], [192], [192], [0]], 72, 1))
+
+
+@jax.jit
+def both_passes(x, w, g):
+    y, pull_back = jax.vjp(lambda x, w: jaxq.grouped_linear(x, w, np.array([2, 0, 1]), act_format="mxfp8"), x, w)
+    dx, dw = pull_back(g)
+    return y[:3], dx[:3], dw
+
+
+@pytest.mark.parametrize("padding", [np.nan, 1e30])
+def test_a_spare_row_changes_no_scale_and_no_gradient(padding):
+    x, w, g = exactly_summable((4, 32)), exactly_summable((3, 16, 32), 1), exactly_summable((4, 16), 2)
+    want = both_passes(x[:3], w, g[:3])
+    x[3] = g[3] = padding
+    jax.tree.map(assert_same_bits, both_passes(x, w, g), want)
+    np.testing.assert_array_equal(want[2], [g[:2].T @ x[:2], np.zeros((16, 32)), g[2:3].T @ x[2:3]])
+
+
 @pytest.mark.parametrize("backend", ["xla", "triton"])
 def test_empty_experts_and_spare_rows_get_no_gradient(backend):
     x = np.ones((4, 8), F32)
@@ -71,7 +101,8 @@ def test_empty_experts_and_spare_rows_get_no_gradient(backend):
     def total(x, w, sizes):
         return jaxq.grouped_linear(x, w, sizes, backend=backend).sum()
 
-    for sizes in ([2, 0, 1], [0, 3, 0], [0, 0, 0]):
+    for sizes in ([2, 0, 1], [0, 2, 1], [2, 1, 0], [0, 3, 0], [0, 0, 0]):
+        leave_nan_in_freed_memory((4, 5), (4, 8), (3, 5, 8))
         dx, dw = jax.grad(total, (0, 1))(x, np.ones((3, 5, 8), F32), np.array(sizes))
         np.testing.assert_array_equal(dw, np.broadcast_to(np.array(sizes, F32)[:, None, None], dw.shape))
         np.testing.assert_array_equal(dx[:, 0], 5 * (np.arange(4) < sum(sizes)))

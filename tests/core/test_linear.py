@@ -273,9 +273,11 @@ def test_fp8_output_saturates_and_keeps_nan(backend):
     np.testing.assert_array_equal(got, np.repeat([[448], [-448], [np.nan]], 16, 1))
 
 
-def test_small_terms_survive_a_long_sum(backend):
+@pytest.mark.parametrize(("fast_accum", "least"), [(False, 510), pytest.param(True, 256, marks=pytest.mark.gpu)])
+def test_small_terms_survive_a_long_sum(fast_accum, least, backend):
+    """Hopper's accumulator drops them beside the first, 256, until it is emptied into f32."""
     v = jaxq.QArray.from_parts(np.array([[16] + [0.125] * 16383], E4M3), 1.0, "fp8")
-    assert 510 <= jaxq.linear(v, v, out_dtype=F32, backend=backend).item() <= 511.984375
+    assert least <= jaxq.linear(v, v, out_dtype=F32, fast_accum=fast_accum, backend=backend).item() <= 511.984375
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 8), (3, 0, 8), (3, 4, 0)])

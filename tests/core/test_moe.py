@@ -110,6 +110,21 @@ def test_ids_that_name_no_expert(backend):
         jaxq.moe(x, multiples(), ids, weights)
 
 
+@pytest.mark.parametrize("dropped", [1, np.nan, 1e30])
+def test_dropped_tokens_reach_no_expert(dropped, backend):
+    x, ids = np.array([[dropped], [dropped], [1]], F32), np.array([[-1], [-1], [2]], np.int32)
+    y, (dx, dexperts, dweights) = layer_and_gradients(x, multiples(), ids, np.ones((3, 1), F32), backend)
+    assert (y.ravel().tolist(), dx.ravel().tolist(), dweights.ravel().tolist()) == ([0, 0, 30], [0, 0, 60], [0, 0, 30])
+    assert dexperts.down.ravel().tolist() == [0, 0, 1]  # Each token that an expert gets adds 1.
+    assert dexperts.gate_up.reshape(3, 2).tolist() == [[0, 0], [0, 0], [30 / 64, 30 * 64]]
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def layer_and_gradients(x, experts, ids, weights, backend):
+    y, pull_back = jax.vjp(lambda x, e, weights: jaxq.moe(x, e, ids, weights, backend=backend), x, experts, weights)
+    return y, pull_back(jnp.ones_like(y))
+
+
 @pytest.mark.parametrize("shape", [(0, 2), (3, 0)])
 def test_no_slots(shape):
     got = jaxq.moe(np.ones((shape[0], 1), F32), multiples(), np.zeros(shape, np.int32), np.ones(shape, F32))

@@ -13,12 +13,10 @@ from tests import oracle
 from tests.oracle import BF16, E4M3, F32
 from tests.support import assert_same_bits, assert_same_parts, normal
 
-BLOCKED = [name for name, (_, block, _) in oracle.FORMATS.items() if block != (None, None)]
-
 
 @pytest.mark.parametrize("name", oracle.FORMATS)
 def test_zero_blocks_stay_zero(name, backend):
-    for other in (1.0, 1e-36, 0.0):
+    for other in (1.0, 1e-36, [1e-36, 0] * 64, 0.0):
         x = np.zeros((2, 128), F32)
         x[1] = other
         q = jaxq.quantize(x, name, backend=backend)
@@ -26,6 +24,14 @@ def test_zero_blocks_stay_zero(name, backend):
         assert np.isfinite(np.asarray(q.scales).astype(F32)).all()
         assert_same_bits(values[0], x[0])
         np.testing.assert_allclose(values[1], other, rtol=0.2)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("name", oracle.FORMATS)
+def test_zero_blocks_have_finite_gradients(name):
+    x = np.repeat(F32([[0], [1]]), 128, 1)
+    gradient = jax.jit(jax.grad(lambda x: (jaxq.fake_quantize(x, name) ** 2).sum()))(x)
+    assert_same_bits(gradient, 2 * oracle.quantize(x, name).values(F32))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +47,13 @@ def test_casts_saturate_and_survive_jit(name, x, want, backend):
     assert rounded.tolist() == want
 
 
+def test_rounding_to_bf16_survives_jit(backend):
+    q = jaxq.QArray.from_parts(np.ones(1, E4M3), 1.07, "fp8")
+    assert jax.jit(lambda q: jaxq.dequantize(q, BF16, backend=backend).astype(F32))(q).tolist() == [1.0703125]
+    square = jax.jit(lambda a: jaxq.quantize(a * a, "fp8_1x128", backend=backend))(np.full((1, 128), 1.0078125, BF16))
+    assert square.scales.item() == F32(1.015625) / F32(448)  # Unrounded, the square is 1.015686.
+
+
 @pytest.mark.parametrize(("rule", "byte", "value"), [("floor", 127, 448), ("rceil", 128, 512)])
 def test_e8m0_scales_follow_the_rule_and_not_the_cast(rule, byte, value, backend):
     q = jaxq.quantize(F32([500]), dataclasses.replace(jaxq.get_format("mxfp8"), rule=rule), backend=backend)
@@ -50,12 +63,17 @@ def test_e8m0_scales_follow_the_rule_and_not_the_cast(rule, byte, value, backend
 def test_the_smallest_e8m0_scale_is_not_zero(backend):
     q = jaxq.QArray.from_parts(np.array([448, 0], E4M3), np.zeros(1, np.uint8), "mxfp8")
     assert jaxq.dequantize(q, F32, backend=backend).tolist() == [448 * 2.0**-127, 0]
+    zeros = jaxq.quantize(np.zeros((2, 128), F32), "mxfp8", backend=backend)
+    assert_same_bits(zeros.scales.view(jnp.uint8), np.zeros((2, 4), np.uint8))
+    assert_same_bits(zeros.codes, np.zeros((2, 128), E4M3))
 
 
-@pytest.mark.parametrize("name", BLOCKED)
-def test_a_non_finite_value_spoils_its_own_block_only(name, backend):
+@pytest.mark.parametrize(
+    ("name", "shape"), [*((name, (64, 128)) for name in oracle.FORMATS), ("fp8_128x128", (256, 256))], ids=str
+)
+def test_a_non_finite_value_spoils_its_own_block_only(name, shape, backend):
     height, width = oracle.FORMATS[name][1]
-    x = np.ones((256, 256), F32)
+    x = np.ones(shape, F32)
     want = np.array(jaxq.fake_quantize(x, name, backend=backend))
     want[:height, :width] = np.nan
     for poison in (np.nan, np.inf, -np.inf):
@@ -72,6 +90,8 @@ def test_e2m1_ties_go_to_even(backend):
     x, want = F32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]), F32([0, 1, 1, 2, 2, 4, 4, 6])
     assert_same_bits(jaxq.fake_quantize(np.stack([x, -x]), "mxfp4", backend=backend), np.stack([want, -want]))
     assert jaxq.quantize(F32([0.5, 1, 6, 0]), "mxfp4", backend=backend).codes[0] == 0x21
+    stored = jaxq.QArray.from_parts(np.uint8([0x21] * 16), np.uint8([127]), "mxfp4")
+    assert jaxq.dequantize(stored, F32, backend=backend).tolist() == [0.5, 1] * 16
 
 
 def test_a_fused_producer_quantizes_like_a_stored_one(backend):
@@ -110,9 +130,27 @@ def test_padding_rows_leave_real_rows_alone(padding, backend):
     assert_same_bits(jaxq.linear(x, w, act_format="fp8_row", backend=backend)[:3], want)
 
 
+def four_blocks():
+    return jaxq.QArray.from_parts(np.ones((256, 256), E4M3), F32([[1, 2], [3, 4]]), "fp8_128x128")
+
+
+MOVES = {
+    "transpose": lambda a: a.T,
+    "swap": lambda a: np.concatenate(np.split(a, 2)[::-1]),
+    "slice": lambda a: np.split(a, 2, 1)[1],
+    "concatenate": lambda a: np.concatenate([a, a.T]),
+}
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("move", MOVES)
+def test_moving_whole_blocks_commutes_with_dequantize(move):
+    moved = jax.tree.map(lambda leaf: jnp.asarray(MOVES[move](np.asarray(leaf))), four_blocks())
+    assert_same_bits(jaxq.dequantize(moved, F32), MOVES[move](np.kron(F32([[1, 2], [3, 4]]), np.ones((128, 128), F32))))
+
+
 def test_parts_that_no_longer_fit_are_refused():
-    q = jaxq.QArray.from_parts(np.ones((256, 256), E4M3), F32([[1, 2], [3, 4]]), "fp8_128x128")
-    assert_same_bits(jaxq.dequantize(jax.tree.map(jnp.transpose, q)), jaxq.dequantize(q).T)
+    q = four_blocks()
     with pytest.raises(ValueError, match="scales have shape"):
         jaxq.dequantize(jax.tree.map(lambda leaf: leaf[:100], q))
     with pytest.raises(ValueError, match="scales have shape"):

@@ -11,7 +11,7 @@ import jaxq
 from jaxq import training
 from tests import oracle
 from tests.oracle import BF16, F32
-from tests.support import assert_product, assert_same_bits, exact_product, normal
+from tests.support import assert_product, assert_same_bits, exact_product, exactly_summable, normal
 
 pytestmark = pytest.mark.unoptimized
 
@@ -101,6 +101,19 @@ def test_an_empty_batch():
     x, w, g = operands(0, 8, 32)
     for recipe in ("fp8_delayed", "fp8_row", "nvfp4"):
         assert_same_bits(jax.jit(functools.partial(both_passes, recipe=recipe))(x, w, g)[2], np.zeros_like(w))
+
+
+def test_a_padding_row_leaves_real_rows_alone():
+    """The scales for w's gradient span the tokens, so that one needs the padding set to zero."""
+    x, w, g = exactly_summable((4, 32)), exactly_summable((16, 32), 1), exactly_summable((4, 16), 2)
+    passes = jax.jit(functools.partial(both_passes, recipe="fp8_row"))
+    want = passes(x[:3], w, g[:3])[:3]
+    np.testing.assert_array_equal(want[2], g[:3].T @ x[:3])
+    for padding in (np.nan, 1e30, 0):
+        x[3] = g[3] = padding
+        y, dx, dw, _ = jax.block_until_ready(passes(x, w, g))
+        jax.tree.map(assert_same_bits, (y[:3], dx[:3]), want[:2])
+    assert_same_bits(dw, want[2])
 
 
 def loss(w, x, state):
