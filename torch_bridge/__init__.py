@@ -1,5 +1,10 @@
 """jaxq for PyTorch."""
 
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("torch_bridge needs torch; install jaxq with its `torch` extra", name="torch")
+
 from torch_bridge import compat
 from torch_bridge.executable import SlowPathWarning
 from torch_bridge.experts import Experts, moe, moe_slots

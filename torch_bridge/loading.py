@@ -37,7 +37,12 @@ def load_model(
         act_format: Quantizes the packed layers' inputs too. "fp8" with FP8 weights, and "nvfp4" with NVFP4 weights,
             use the checkpoint's static scales where it has them.
     """
-    import transformers  # Optional, and slow to import.
+    try:
+        import transformers  # Optional, and slow to import.
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"load_model needs {error.name}; install jaxq with its `models` extra", name=error.name
+        ) from error
 
     act_format = None if act_format is None else jaxq.get_format(act_format)
     with jax.default_device(jax_device(torch.device("cpu"))):
