@@ -13,10 +13,11 @@ except ImportError as error:
     raise ImportError('jaxq.nnx needs Flax; pip install "jaxq[flax]"') from error
 
 from jaxq import training
-from jaxq.formats.format import Format, get_format
+from jaxq.formats.format import WIDE_DTYPES, Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.names import is_skipped
+from jaxq.ops import arguments
 from jaxq.ops.linear import linear
 from jaxq.ops.quantize import quantize
 from jaxq.ops.rotated import quantize_rotated
@@ -89,18 +90,29 @@ class RotatedLinear(nnx.Module):
     """
 
     def __init__(self, layer: nnx.Linear, norm: nnx.RMSNorm | None = None, *, seed: int = 0) -> None:
-        if norm is not None and (type(norm) is not nnx.RMSNorm or norm.scale is None):
-            raise TypeError(f"norm is a {type(norm).__name__}, but must be an nnx.RMSNorm with use_scale=True")
+        if not _is_convertible(layer):
+            raise TypeError(
+                f"layer is a {type(layer).__name__}; pass an nnx.Linear, and no subclass, which may do more"
+            )
+        if layer.kernel.ndim > 2:
+            raise ValueError(f"layer is a stack, with a kernel of {layer.kernel.shape}; convert it under nnx.vmap")
+        if norm is not None:
+            _check_fusable(norm, layer.in_features)
         weight = quantize_rotated(layer.kernel[...].T, Rotation.from_seed(layer.in_features, seed))
         self.codes, self.norms, self.permutation, self.signs = map(Packed, weight)
         self.bias, self.scale = nnx.data(layer.bias), nnx.data(None if norm is None else norm.scale)
-        self.epsilon = 1e-6 if norm is None else norm.epsilon
+        self.epsilon, self.norm_dtype = (1e-6, None) if norm is None else (norm.epsilon, norm.dtype)
+        self.in_features, self.out_features = layer.in_features, layer.out_features
         self.dtype, self.param_dtype = layer.dtype, layer.kernel.dtype
         self.preferred_element_type = layer.preferred_element_type
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        (x, bias), scale = _inputs(self, inputs, self.param_dtype), None if self.scale is None else self.scale[...]
-        y = rotated_linear(x, self.quantized_weight(), bias, norm_weight=scale, rms_eps=self.epsilon)
+        scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
+        normed = inputs.dtype if scale is None else self.norm_dtype or jnp.promote_types(inputs.dtype, scale.dtype)
+        dtype = self.dtype or jnp.promote_types(normed, self.param_dtype)
+        # The layer's type may be too narrow for values that have yet to be normed.
+        x = inputs if inputs.dtype in WIDE_DTYPES else jnp.asarray(inputs, dtype)
+        y = rotated_linear(x, self.quantized_weight(), bias, norm_weight=scale, rms_eps=self.epsilon, out_dtype=dtype)
         return _output(self, y, out_sharding)
 
     def quantized_weight(self) -> RotatedArray:
@@ -153,12 +165,18 @@ def quantize_model(
 
 
 def export(model: nnx.Module) -> dict[str, Any]:
-    """The parameters by dotted name, for `jaxq.save`. A converted layer has a rounded "weight", [out, in]."""
+    """The parameters by dotted name, for `jaxq.save`. A converted layer has a rounded "weight", [out, in].
+
+    A `RotatedLinear` has the fields of its `RotatedArray` instead.
+    """
     layers = {path: each for path, each in nnx.iter_graph(model) if isinstance(each, Linear | PackedLinear)}
     tensors = {(*path, "weight"): each.quantized_weight() for path, each in layers.items()}
     for path, each in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))):
         if path[-1] != "kernel" or path[:-1] not in layers:
             tensors[path] = each[...]
+    for path, each in nnx.iter_graph(model):
+        if isinstance(each, RotatedLinear):
+            tensors |= {(*path, field): part for field, part in each.quantized_weight()._asdict().items()}
     return {_name(path): value for path, value in tensors.items()}
 
 
@@ -167,11 +185,26 @@ def _layers(model: nnx.Module, skip: Iterable[str]) -> dict[str, Any]:
     layers = {
         _name(path): each
         for path, each in nnx.iter_graph(model)
-        if type(each) in (nnx.Linear, Linear) and not is_skipped(_name(path), patterns)
+        if _is_convertible(each) and not is_skipped(_name(path), patterns)
     }
     if not layers:
         raise ValueError(f"{type(model).__name__} holds no nnx.Linear to convert outside skip={patterns}")
     return layers
+
+
+def _is_convertible(module: Any) -> bool:
+    return type(module) in (nnx.Linear, Linear)
+
+
+def _check_fusable(norm: Any, width: int) -> None:
+    if type(norm) is not nnx.RMSNorm or norm.scale is None:
+        raise TypeError(f"norm is a {type(norm).__name__}, but must be an nnx.RMSNorm with use_scale=True")
+    if jax.tree.leaves((norm.reduction_axes, norm.feature_axes, norm.axis_name)) != [-1, -1]:
+        raise ValueError(
+            f"norm has reduction_axes={norm.reduction_axes}, feature_axes={norm.feature_axes} and "
+            f"axis_name={norm.axis_name!r}, but only -1, -1 and None can be fused; call it before the layer"
+        )
+    arguments.for_each_column("norm.scale", norm.scale[...], width)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -1,4 +1,4 @@
-"""How a `QArray` is split between devices."""
+"""How a `QArray` or a `RotatedArray` is split between devices."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
+from jaxq.formats.rotation import RotatedArray
 
 Names = tuple[Any, ...]  # The mesh axes over which one axis of an array is split.
 
@@ -16,7 +17,7 @@ _MOST_SHARDS = 64  # That a message lists.
 
 
 def shard(q: Any, sharding: NamedSharding) -> Any:
-    """Places a `QArray`, or an array, so that each device has whole blocks and their scales."""
+    """Places a `QArray`, a `RotatedArray` or an array, so that each device has whole blocks and their scales."""
     return jax.device_put(q, shardings_of(q, sharding))
 
 
@@ -24,6 +25,7 @@ def shardings_of(q: Any, sharding: NamedSharding, *, name: str = "q") -> Any:
     """The sharding of each part of a `QArray` whose values have this one. Each `spec` suits `shard_map`.
 
     Raises ValueError if that would cut a block or a packed byte. An array has the sharding itself.
+    A `RotatedArray` keeps whole rows, and its rotation is on every device.
     """
     if not hasattr(q, "shape"):
         raise TypeError(f"{name} is a {type(q).__name__}; pass one array or QArray, and build Experts from those")
@@ -34,6 +36,13 @@ def shardings_of(q: Any, sharding: NamedSharding, *, name: str = "q") -> Any:
     names = names_of(sharding.spec, len(q.shape))
     codes, format = (q.codes.shape, q.format) if isinstance(q, QArray) else (q.shape, None)
     refuse_cuts(name, q.shape, [count_of(each, sharding.mesh) for each in names], units_of(format))
+    if isinstance(q, RotatedArray):
+        if names[-1]:
+            raise ValueError(
+                f"{sharding.spec} splits {name}'s last axis, which its rotation mixes; split only its rows"
+            )
+        whole = sharding.update(spec=PartitionSpec())
+        return RotatedArray(sharding, sharding.update(spec=spec_of(names[:-1])), whole, whole)
 
     def of_part(part: Any) -> NamedSharding:
         """A scale that is the same all along an axis is on every device."""

@@ -8,8 +8,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq.formats.bits import infinity_to_nan
 from jaxq.formats.codebook import lloyd_max
 from jaxq.formats.format import BF16, F32
+from jaxq.formats.minifloat import narrow
 from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import target_for
@@ -46,7 +48,7 @@ def quantize_rotated(
 
 
 def dequantize_rotated(q: RotatedArray, dtype: DTypeLike = BF16) -> jax.Array:
-    """The rows that `q` stands for, rotated back."""
+    """The rows that `q` stands for, rotated back and rounded to `dtype`, saturating."""
     return _dequantize(arguments.dtype("dtype", dtype), checked("q", q))
 
 
@@ -54,7 +56,7 @@ def dequantize_rotated(q: RotatedArray, dtype: DTypeLike = BF16) -> jax.Array:
 def _dequantize(dtype: np.dtype[Any], q: RotatedArray) -> jax.Array:
     def shard(_: Axes, codes: jax.Array, norms: jax.Array, rotation: Rotation) -> jax.Array:
         values = decode(RotatedArray(as_rows(codes), lax.stop_gradient(norms).ravel(), *rotation))
-        return values.astype(dtype).reshape(*norms.shape, values.shape[1])
+        return narrow(infinity_to_nan(values), dtype).reshape(*norms.shape, values.shape[1])
 
     return over_shards(shard, "*_", codes=(q.codes, "*_"), norms=(q.norms, "*"), rotation=(q.rotation, ""))
 
