@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import jaxq
 from jaxq import RotatedArray, Rotation
-from torch_bridge.ops import under_autocast
+from torch_bridge.ops import refuse_out_of_range, under_autocast
 from torch_bridge.wrapper import define_op
 
 
@@ -31,13 +32,21 @@ _linear = define_op("rotated_linear", _linear_in_jax, row_arguments=1)
 
 def rotation(width: int, seed: int = 0, *, device: torch.device | str | None = None) -> Rotation:
     """`jaxq.Rotation.from_seed`."""
+    return _seeded(width, seed, device)
+
+
+def _seeded(width: int, seed: int, device: torch.device | str | None) -> Rotation:
+    width = int(guard_scalar(width)) if torch.compiler.is_compiling() else width
+    return Rotation(*[torch.asarray(each, device=device, copy=True) for each in _drawn(width, seed)])
+
+
+@torch.compiler.assume_constant_result
+def _drawn(width: int, seed: int) -> tuple[Tensor, ...]:
+    """TorchDynamo cannot trace NumPy's generator."""
     try:
-        return Rotation(*(torch.tensor(each, device=device) for each in Rotation.from_seed(width, seed)))
+        return tuple(map(torch.from_numpy, Rotation.from_seed(width, seed)))
     except ValueError as error:
         raise RuntimeError(str(error)) from error
-
-
-_seeded = rotation
 
 
 def quantize_rotated(
@@ -48,16 +57,20 @@ def quantize_rotated(
     rms_eps: float = 1e-6,
     backend: str | None = None,
 ) -> RotatedArray:
-    """`jaxq.quantize_rotated`. The rotation's values are not checked."""
-    rotation = _seeded(x.shape[-1], device=x.device) if rotation is None else rotation
+    """`jaxq.quantize_rotated`. Of the rotation's values, only the permutation's range is checked, on the CPU."""
+    if not isinstance(x, Tensor) or not x.ndim:
+        raise RuntimeError(f"x is {_described(x)}; pass a tensor [..., D]")
+    if rotation is None:
+        rotation = _seeded(x.shape[-1], 0, x.device)
+    elif isinstance(rotation, Rotation) and isinstance(rotation.permutation, Tensor):
+        refuse_out_of_range("permutation", rotation.permutation, 0, rotation.permutation.numel() - 1)
     codes, norms = _quantize(x, rotation, norm_weight=norm_weight, rms_eps=rms_eps, backend=backend)
     return RotatedArray(codes, norms, *rotation)
 
 
 def dequantize_rotated(q: RotatedArray, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """`jaxq.dequantize_rotated`."""
-    if not isinstance(q, RotatedArray):
-        raise RuntimeError(f"q is a {type(q).__name__}; pass a RotatedArray, from torch_bridge.quantize_rotated")
+    _check_rotated("q", q)
     return _dequantize((q.codes, q.norms), Rotation(q.permutation, q.signs), dtype)
 
 
@@ -72,6 +85,7 @@ def rotated_linear(
     backend: str | None = None,
 ) -> Tensor:
     """`jaxq.rotated_linear`, with `linear`'s autocast. Operands with different rotations give NaN."""
+    _check_rotated("w", w)
     x, bias = under_autocast(x, bias)
     first = ((x.codes, x.norms), Rotation(x.permutation, x.signs)) if isinstance(x, RotatedArray) else (x, None)
     return _linear(*first, w, bias, norm_weight=norm_weight, rms_eps=rms_eps, out_dtype=out_dtype, backend=backend)
@@ -105,8 +119,11 @@ class RotatedLinear(nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(weight, Tensor) or weight.ndim != 2:
-            raise RuntimeError(f"weight is {getattr(weight, 'shape', type(weight).__name__)}; pass a tensor [out, in]")
+            raise RuntimeError(f"weight is {_described(weight)}; pass a tensor [out, in]")
         self.out_features, self.in_features = weight.shape
+        for name, vector, length in (("bias", bias, self.out_features), ("norm_weight", norm_weight, self.in_features)):
+            if vector is not None and (not isinstance(vector, Tensor) or vector.shape != (length,)):
+                raise RuntimeError(f"{name} is {_described(vector)}; pass None or a tensor [{length}]")
         q = quantize_rotated(weight, rotation(self.in_features, seed, device=weight.device))
         # As integers, so that `model.half()` leaves the norms alone. An op's result may lie in larger storage.
         for name, part in q._replace(norms=q.norms.view(torch.int32))._asdict().items():
@@ -132,3 +149,12 @@ class RotatedLinear(nn.Module):
     def extra_repr(self) -> str:
         norm = "" if self.norm_weight is None else f", rms_eps={self.rms_eps}"
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}{norm}"
+
+
+def _check_rotated(name: str, q: Any) -> None:
+    if not isinstance(q, RotatedArray):
+        raise RuntimeError(f"{name} is a {type(q).__name__}; pass a RotatedArray, from torch_bridge.quantize_rotated")
+
+
+def _described(value: Any) -> str:
+    return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

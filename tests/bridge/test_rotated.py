@@ -53,6 +53,18 @@ def test_compile_and_changing_rows(device):
         torch.testing.assert_close(layer(x[:rows]), whole[:rows])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_seeded_rotations_compile(device, dynamic):
+    def quantize(x):
+        rotation = torch_bridge.rotation(x.shape[-1], 3, device=x.device)
+        return *torch_bridge.quantize_rotated(x), *torch_bridge.quantize_rotated(x, rotation)
+
+    compiled = torch.compile(quantize, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for width in (WIDTH, 64):
+        x = randn(3, width, device=device)
+        torch.testing.assert_close(compiled(x), quantize(x), rtol=0, atol=0)
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_holds_the_layer():
     layer, x = layer_on("cuda").requires_grad_(False), randn(4, WIDTH, device="cuda")
@@ -72,3 +84,23 @@ def test_rotate_model_converts_all_or_nothing():
     assert type(model[0]) is nn.Linear
     assert isinstance(torch_bridge.rotate_model(model, skip=["2"])[0], torch_bridge.RotatedLinear)
     assert 0 < (model(x) - want).square().sum() < 0.03 * want.square().sum()
+
+
+W, (PERMUTATION, SIGNS) = torch.ones(8, 64), torch_bridge.rotation(64)
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("x is a list", lambda: torch_bridge.quantize_rotated([1.0, 2.0])),
+        (r"x is a tensor \[\]", lambda: torch_bridge.quantize_rotated(W[0, 0])),
+        ("permutation holds 64", lambda: torch_bridge.quantize_rotated(W, jaxq.Rotation(PERMUTATION + 1, SIGNS))),
+        ("w is a Tensor", lambda: torch_bridge.rotated_linear(W, W)),
+        ("bias is a bool", lambda: torch_bridge.RotatedLinear(W, True)),
+        (r"bias is a tensor \[64\]", lambda: torch_bridge.RotatedLinear(W, W[0])),
+        ("norm_weight is a RMSNorm", lambda: torch_bridge.RotatedLinear(W, norm_weight=nn.RMSNorm(64))),
+    ],
+)
+def test_bad_call(message, call):
+    with pytest.raises(RuntimeError, match=message):
+        call()
