@@ -11,16 +11,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.format import F32, WIDE_DTYPES, Format, largest
+from jaxq.formats.format import BF16, F32, WIDE_DTYPES, Format, largest
 from jaxq.formats.qarray import QArray
+from jaxq.formats.rotation import RotatedArray
 
 _SMALLEST_F32 = 2.0**-149
 
 
 def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, min_ndim: int = 1) -> jax.Array:
     """A JAX or NumPy array of one of these types. Nothing is narrowed on the way in."""
-    if not isinstance(value, jax.Array | np.ndarray | np.generic):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
+    _require_array(name, value)
     if value.dtype not in dtypes:
         raise TypeError(f"{name} is {value.dtype}, but must be {_either(dtypes)}; convert it first")
     if value.ndim < min_ndim:
@@ -30,8 +30,7 @@ def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, m
 
 def integers(name: str, value: Any, least: int, most: int) -> jax.Array:
     """Any integer type. The range is checked if it `is_visible`."""
-    if not isinstance(value, jax.Array | np.ndarray | np.generic):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
+    _require_array(name, value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} is {value.dtype}, but must hold integers; convert it first")
     if is_visible(value) and value.size:
@@ -95,7 +94,15 @@ def weight_for(x: Any, w: Any) -> None:
 
 
 def bias_for(bias: Any, w: Any) -> jax.Array | None:
-    return None if bias is None else shaped("bias", array("bias", bias), w.shape[:1], "one value for each row of w")
+    return None if bias is None else shaped("bias", array("bias", bias), w.shape[:-1], "one value for each row of w")
+
+
+def out_dtype_for(
+    value: DTypeLike | None, x: jax.Array | QArray | RotatedArray, dtypes: Sequence[DTypeLike] = WIDE_DTYPES
+) -> np.dtype[Any]:
+    """A product's. By default x's type, or bf16 if x is quantized."""
+    default = BF16 if isinstance(x, QArray | RotatedArray) else x.dtype
+    return dtype("out_dtype", default if value is None else value, dtypes)
 
 
 def quantizable(x: Any, format: Format) -> jax.Array:
@@ -141,6 +148,11 @@ def positive(name: str, value: Any) -> float:
 
 def for_each_column(name: str, value: Any, width: int, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> jax.Array:
     return shaped(name, array(name, value, dtypes), (width,), "one value for each column")
+
+
+def _require_array(name: str, value: Any) -> None:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
 
 
 def _either(dtypes: Sequence[DTypeLike]) -> str:

@@ -38,7 +38,7 @@ def batched_linear(
     w = arguments.operand("w", w)
     if w.ndim != 3 or (w.shape[0], w.shape[2]) != x.shape[-2:]:
         raise ValueError(f"x has shape {x.shape} and w {w.shape}, but they must be [..., G, D] and [G, R, D]")
-    out_dtype = arguments.dtype("out_dtype", x.dtype if out_dtype is None else out_dtype)
+    out_dtype = arguments.out_dtype_for(out_dtype, x)
     out_format = None if out_format is None else get_format(out_format)
     if out_format and w.shape[0] * w.shape[1] % out_format.codes_per_byte:
         raise ValueError(f"w has shape {w.shape}, but {out_format.name} packs two codes to a byte; make G * R even")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.format import BF16, Format, get_format
+from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
@@ -49,18 +49,15 @@ def grouped_linear(
     arguments.shaped("group_sizes", sizes, w.shape[:1], "one for each expert")
     if arguments.is_visible(group_sizes) and (total := np.asarray(group_sizes).sum()) > x.shape[0]:
         raise ValueError(f"group_sizes add up to {total}, but x has only {x.shape[0]} rows")
-    if bias is not None:
-        bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:2], "one value for each row of w")
+    bias = arguments.bias_for(bias, w)
     if isinstance(x, QArray) and (act_format is not None or x.format.block[0] not in (1, None)):
         raise ValueError(f"x is quantized to {x.format.name}; its blocks must be of one row, and act_format left out")
     if act_format is not None:
         act_format = arguments.row_local("act_format", get_format(act_format))
         x = arguments.quantizable(x, act_format)
-    if out_dtype is None:
-        out_dtype = BF16 if isinstance(x, QArray) else x.dtype
+    out_dtype = arguments.out_dtype_for(out_dtype, x)
     warn_of_auto_axes("grouped_linear", backend, w)
-    target = target_for("grouped_linear", backend, x, w)
-    return _grouped_linear(target, act_format, arguments.dtype("out_dtype", out_dtype), x, w, bias, sizes)
+    return _grouped_linear(target_for("grouped_linear", backend, x, w), act_format, out_dtype, x, w, bias, sizes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

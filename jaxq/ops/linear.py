@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.format import BF16, F32, FP8_DTYPES, WIDE_DTYPES, Format, get_format
+from jaxq.formats.format import F32, FP8_DTYPES, WIDE_DTYPES, Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
@@ -54,9 +54,7 @@ def linear(
         x, act_scale = arguments.quantizable(x, act_format), arguments.scale("act_scale", act_scale, act_format)
     elif act_scale is not None:
         raise ValueError("act_scale is the scale for act_format; pass act_format too")
-    if out_dtype is None:
-        out_dtype = BF16 if isinstance(x, QArray) else x.dtype
-    out_dtype = arguments.dtype("out_dtype", out_dtype, WIDE_DTYPES + FP8_DTYPES)
+    out_dtype = arguments.out_dtype_for(out_dtype, x, WIDE_DTYPES + FP8_DTYPES)
     warn_of_auto_axes("linear", backend, w)
     return linear_on(
         target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale

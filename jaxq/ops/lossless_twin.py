@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxq.formats.bits import INFINITY, magnitude, to_bits
-from jaxq.formats.format import Format, get_format
+from jaxq.formats.format import Format
 from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import QArray
 from jaxq.ops.dequantize import dequantize
@@ -21,7 +21,7 @@ def lossless_twin(
         `quantize(w, format)`, and a boolean scalar: whether that decodes to w itself. The codes and scales need not
         be the original ones. With NaN or infinity it is False.
     """
-    q = quantize(w, get_format(format), backend=backend)
+    q = quantize(w, format, backend=backend)
     return q, _equal(jnp.asarray(w), dequantize(q, backend=backend))
 
 

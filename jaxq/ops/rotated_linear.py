@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.formats.codebook import lloyd_max
-from jaxq.formats.format import BF16, F32
+from jaxq.formats.format import F32
 from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.ops import arguments
 from jaxq.ops.dispatch import Target, target_for
@@ -62,9 +62,7 @@ def rotated_linear(
         _refuse_other_rotation(*given)
     elif norm_weight is not None:
         norm_weight = arguments.for_each_column("norm_weight", norm_weight, w.shape[1])
-    if out_dtype is None:
-        out_dtype = BF16 if isinstance(x, RotatedArray) else x.dtype
-    options = arguments.positive("rms_eps", rms_eps), arguments.dtype("out_dtype", out_dtype)
+    options = arguments.positive("rms_eps", rms_eps), arguments.out_dtype_for(out_dtype, x)
     warn_of_auto_axes("rotated_linear", backend, w)
     target = target_for("rotated_linear", backend, x, w)
     return _rotated_linear(target, *options, x, w, arguments.bias_for(bias, w), norm_weight)

@@ -60,10 +60,8 @@ def forward(
     """
     recipe = get_recipe(recipe)
     x, w = arguments.quantizable(x, recipe.activation), arguments.array("w", w)
-    if w.ndim != 2 or w.shape[1] != x.shape[-1]:
-        raise ValueError(f"x has shape {x.shape} and w {w.shape}, but they must be [..., K] and [N, K]")
-    if bias is not None:
-        bias = arguments.shaped("bias", arguments.array("bias", bias), w.shape[:1], "one value for each row of w")
+    arguments.weight_for(x, w)
+    bias = arguments.bias_for(bias, w)
     warn_of_auto_axes("training", backend, w)
     target = target_for("training.forward", backend, x, w)
     return _forward(
