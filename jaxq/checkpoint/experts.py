@@ -14,7 +14,7 @@ from jaxq.checkpoint.shards import Span
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.sharding import names_of, spec_of
 from jaxq.ops.experts import Experts, stack
-from jaxq.reference.variants import VARIANTS, ExpertVariant, get_variant
+from jaxq.reference.variants import VARIANTS, ExpertVariant, with_act_format
 
 _INTERLEAVED = (("gate_up_proj", "down_proj"), ("mlp1", "mlp2"))
 _SEPARATE = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # Gate, up and down.
@@ -44,12 +44,12 @@ def load_experts(
             gpt_oss = VARIANTS["gpt_oss"]._replace(
                 limit=checkpoint.config.get("swiglu_limit", VARIANTS["gpt_oss"].limit)
             )
-            return _interleaved(checkpoint, module, names, _variant(variant or gpt_oss, act_format), sharding)
+            return _interleaved(checkpoint, module, names, with_act_format(variant or gpt_oss, act_format), sharding)
     projections = next((names for names in _SEPARATE if f"{module}.0.{names[0]}.weight" in checkpoint), None)
     if projections is None:
         wanted = [f"{names[0]}.weight" for names in _INTERLEAVED] + [f"0.{names[0]}.weight" for names in _SEPARATE]
         raise CheckpointError(f"{checkpoint.folder} has no experts under {module!r}: none of {', '.join(wanted)}")
-    resolved = _variant(variant or _default_variant(checkpoint), act_format)
+    resolved = with_act_format(variant or _default_variant(checkpoint), act_format)
 
     def read(modules: list[str], e: str, shared: Experts | None) -> Experts:
         def stacks(kind: str, labels: tuple[str, ...]) -> list[Any]:
@@ -73,11 +73,6 @@ def load_experts(
     if f"{beside}.{projections[0]}.weight" in checkpoint:
         warnings.warn(f"{beside} is left out, since it has a gate of its own; add its result yourself", stacklevel=2)
     return read([f"{module}.{number}" for number in range(min(count, len(checkpoint)))], "e", shared)
-
-
-def _variant(variant: str | ExpertVariant, act_format: str | Format | None) -> ExpertVariant:
-    variant = get_variant(variant)
-    return variant if act_format is None else variant._replace(act_format=get_format(act_format))
 
 
 def _default_variant(checkpoint: Checkpoint) -> str:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxq.formats.format import Format, get_format
+from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.ops import arguments
 from jaxq.reference.linear import Operand
-from jaxq.reference.variants import ExpertVariant, get_variant
+from jaxq.reference.variants import ExpertVariant, get_variant, with_act_format
 
 Biases = tuple[ArrayLike, ArrayLike, ArrayLike]
 
@@ -59,8 +59,7 @@ class Experts:
         if biases is not None:
             gate_bias, up_bias, down_bias = (arguments.array("a bias", each) for each in biases)
             gate_up_bias = stack({"the gate's bias": gate_bias, "up's": up_bias}, 1)
-        variant = get_variant(variant)
-        self.variant = variant if act_format is None else variant._replace(act_format=get_format(act_format))
+        self.variant = with_act_format(variant, act_format)
         self.gate_up = stack({"gate": arguments.operand("gate", gate), "up": arguments.operand("up", up)}, 1)
         self.down, self.shared = arguments.operand("down", down), shared
         self.gate_up_bias, self.down_bias = gate_up_bias, down_bias

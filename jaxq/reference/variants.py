@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxq.formats.format import ACTIVATION_FORMAT, Format
+from jaxq.formats.format import ACTIVATION_FORMAT, Format, get_format
 
 
 class ExpertVariant(NamedTuple):
@@ -43,3 +43,9 @@ def get_variant(variant: str | ExpertVariant) -> ExpertVariant:
     if not isinstance(variant, str) or variant not in VARIANTS:
         raise ValueError(f"unknown variant {variant!r}; use a jaxq.ExpertVariant, or one of: {', '.join(VARIANTS)}")
     return VARIANTS[variant]
+
+
+def with_act_format(variant: str | ExpertVariant, act_format: str | Format | None) -> ExpertVariant:
+    """None keeps the variant's own."""
+    variant = get_variant(variant)
+    return variant if act_format is None else variant._replace(act_format=get_format(act_format))
