@@ -10,6 +10,7 @@ from torch import nn
 import jaxq
 from torch_bridge import ops, private
 from torch_bridge.layers import PackedWeight, QuantizedLinear
+from torch_bridge.program import as_runtime_errors
 from torch_bridge.qtensor import QTensor
 from torch_bridge.rotated import RotatedLinear
 from torch_bridge.training import TrainingLinear, advanced
@@ -34,10 +35,8 @@ def quantize_model(
         act_format: Quantizes each layer's input too.
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
     """
-    try:
+    with as_runtime_errors():
         format, act_format = jaxq.get_format(format), None if act_format is None else jaxq.get_format(act_format)
-    except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from error
     layers = _layers(model, skip)
     packed: dict[object, PackedWeight] = {}  # By parameter, so that tied weights stay tied.
     replacements: dict[nn.Module, QuantizedLinear] = {}
@@ -53,7 +52,7 @@ def quantize_model(
 
 
 def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] = ("lm_head",)) -> Model:
-    """`quantize_model` for `RotatedLinear`s. The model's own norms stay as they are."""
+    """`quantize_model` for `RotatedLinear`s. The model's norms stay, and tied layers each hold their own codes."""
     layers = _layers(model, skip)
     replacements: dict[nn.Module, RotatedLinear] = {}
     for name, layer in layers.items():
@@ -70,10 +69,8 @@ def train_model(model: Model, recipe: str | jaxq.training.Recipe, *, skip: Itera
 
     `skip` is `quantize_model`'s. With a recipe that has a history, call `advance` after each update.
     """
-    try:
+    with as_runtime_errors():
         recipe = jaxq.training.get_recipe(recipe)
-    except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from error
     layers = _layers(model, skip)
     replacements = {
         layer: TrainingLinear(layer.weight, layer.bias, recipe, linear_weight(layer) is not layer.weight)

@@ -39,10 +39,8 @@ class Program:
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
 
     def __call__(self, *arrays: jax.Array) -> Any:
-        try:
+        with as_runtime_errors():
             return self.function(*arrays)
-        except (TypeError, ValueError) as error:
-            raise RuntimeError(str(error)) from error
 
     def __str__(self) -> str:
         return self.name.partition("#")[0]
@@ -80,6 +78,15 @@ class Program:
                 name, gradients, has_rows, tuple(compress(has_rows, wanted)), self.is_wide, self.row_rank
             )
         return self.pull_backs[masks]
+
+
+@contextlib.contextmanager
+def as_runtime_errors() -> Iterator[None]:
+    """Raises jaxq's refusals as torch's ops raise theirs."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise RuntimeError(str(error)) from error
 
 
 def register(program: Program) -> Program:

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 import jaxq
 from jaxq import RotatedArray, Rotation
 from torch_bridge.ops import refuse_out_of_range, under_autocast
+from torch_bridge.program import as_runtime_errors
 from torch_bridge.wrapper import define_op
 
 
@@ -43,10 +44,8 @@ def _seeded(width: int, seed: int, device: torch.device | str | None) -> Rotatio
 @torch.compiler.assume_constant_result
 def _drawn(width: int, seed: int) -> tuple[Tensor, ...]:
     """TorchDynamo cannot trace NumPy's generator."""
-    try:
+    with as_runtime_errors():
         return tuple(map(torch.from_numpy, Rotation.from_seed(width, seed)))
-    except ValueError as error:
-        raise RuntimeError(str(error)) from error
 
 
 def quantize_rotated(
