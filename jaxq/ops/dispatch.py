@@ -57,7 +57,7 @@ class Target:
         return call_kernel(functools.partial(kernel, device=self.device), on_cpu, partitioned, *args)
 
     def beside_a_product(self, op: str | None = None) -> "Target":
-        """For another step of the same call. Mosaic has no quantizers, and leaves those to whichever is fastest."""
+        """For another step of the same call. Mosaic has no kernel for it, and leaves it to whichever is fastest."""
         return Target(op or self.op, None if self.backend == "mosaic" else self.backend, self.device)
 
     def _without_kernel(self, definition: Callable[..., Any], *args: Any) -> Any:

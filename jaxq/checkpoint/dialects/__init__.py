@@ -1,7 +1,8 @@
 """One module for each `quant_method`.
 
 `entries(tensors, settings)` finds the quantized weights among stored tensors. `settings` is the config's
-`quantization_config`, or empty if there is none. A dialect that can be written also has `stored` and `describe`.
+`quantization_config`, or empty if there is none. A dialect that can be written also has `objection`, `stored` and
+`describe`.
 """
 
 from typing import Any
