@@ -21,14 +21,14 @@ from jaxq.kernels.device import Device
 from jaxq.kernels.mosaic.assembly import THREADS, WARP
 from jaxq.kernels.mosaic.indices import split
 from jaxq.kernels.mosaic.pipeline import COMPILER_PARAMS
-from jaxq.kernels.mosaic.threads import RUN, InterpretedThreads, Threads
+from jaxq.kernels.mosaic.threads import MOST_TEAMS, RUN, InterpretedThreads, Threads
 from jaxq.kernels.padding import round_up
 from jaxq.reference.rmsquant import norm_eps
 
 _BITS = 4
 _HELD = 1 << _BITS
 _MOST_THREADS = 1024
-_RESIDENT = 512  # The threads for which a core has registers.
+_RESIDENT = 512  # Threads on a core. As one block, they hold ptxas to the registers with which they fit.
 _MULTIPLE = 64
 # Shared memory, in bytes: the bounds, two sums for each warp, the row as it is read, and the row being transformed.
 _BOUNDS, _SUMS, _READ = 0, 128, 384
@@ -56,35 +56,36 @@ def rmsquant(
 
         return jax.vmap(interpret)(jnp.arange(rows, dtype=np.int32))
 
-    groups = pl.cdiv(count, THREADS)
-    blocks = min(rows, device.cores * max(1, _RESIDENT // (groups * THREADS)))
+    blocks, teams = min(rows, device.cores), max(1, min(_RESIDENT // count, MOST_TEAMS, pl.cdiv(rows, device.cores)))
+    stride = blocks * teams
 
     def kernel(x_ref: Any, parameter_refs: Any, packed_ref: Any, norms_ref: Any, shared_ref: Any) -> None:
-        threads, first = Threads(count, shared_ref), lax.axis_index("block")
+        threads = Threads(count, shared_ref)
+        first = lax.axis_index("block") + threads.team * blocks
 
         def take_turns() -> None:
             quantizer = _Quantizer(threads, x_ref, parameter_refs, rms_eps)
 
             def take_turn(turn: jax.Array, loaded: list[Values]) -> list[Values]:
-                row, summed = first + turn * blocks, quantizer.scale_and_sum(loaded)
-                following = quantizer.start_row(jnp.minimum(row + blocks, rows - 1)) if blocks < rows else loaded
+                row, summed = first + turn * stride, quantizer.scale_and_sum(loaded)
+                following = quantizer.start_row(jnp.minimum(row + stride, rows - 1)) if stride < rows else loaded
                 words, norm = quantizer.quantize(summed)
                 threads.store(packed_ref, row, threads.index * (_HELD // 2), words, quantizer.is_needed)
                 threads.store(norms_ref, jnp.int32(0), row, [norm], threads.index == 0)
                 return following
 
-            turns = lax.div(rows - first + blocks - 1, np.int32(blocks)) if blocks < rows else np.int32(1)
+            turns = lax.div(rows - first + stride - 1, np.int32(stride)) if stride < rows else np.int32(1)
             lax.fori_loop(np.int32(0), turns, take_turn, quantizer.start_row(first))
 
-        pl.when(threads.index < count)(take_turns)
+        pl.when((first < rows) & (threads.team < teams))(take_turns)
 
     return plgpu.kernel(
         kernel,
         out_type=(jax.ShapeDtypeStruct((rows, size // 2), np.uint8), jax.ShapeDtypeStruct((rows,), F32)),
-        scratch_types=(plgpu.SMEM((shared,), F32),),
+        scratch_types=(plgpu.SMEM((teams, round_up(shared, RUN)), F32),),
         grid=(blocks,),
         grid_names=("block",),
-        num_threads=groups,
+        num_threads=pl.cdiv(teams * count, THREADS),
         thread_name="warpgroup",
         kernel_name="jaxq_rmsquant_hopper",
         compiler_params=COMPILER_PARAMS,

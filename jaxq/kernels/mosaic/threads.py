@@ -1,4 +1,4 @@
-"""A block of threads that each hold plain scalars, for a kernel whose work is moving single values about.
+"""Threads that each hold plain scalars, for a kernel whose work is moving single values about.
 
 Shared memory is one array of f32. A place in it is a thread's own offset in bytes, plus a constant one.
 """
@@ -14,7 +14,9 @@ from jaxq.formats.format import BF16, F16, F32
 from jaxq.formats.minifloat import widen
 from jaxq.kernels.mosaic import assembly
 from jaxq.kernels.mosaic.assembly import I32, WARP, vector_of
+from jaxq.kernels.mosaic.indices import divide
 
+MOST_TEAMS = 16 - assembly.FIRST_BARRIER
 RUN = 4  # The values that a thread moves at once.
 _WIDEN = {
     F32: "mov.b32 $v0, $word;",
@@ -26,11 +28,15 @@ Place = tuple[jax.Array, int]
 
 
 class Threads:
-    """`count` of them, in whole warps."""
+    """A team of `count`, in whole warps. Each of a block's teams has a barrier, and a row of `shared`."""
 
     def __init__(self, count: int, shared: Any) -> None:
-        self._count, self._shared = count, assembly.shared_address(shared, ())
-        self.index = assembly.scalar("mov.u32 $result, %tid.x;")
+        thread = assembly.scalar("mov.u32 $result, %tid.x;")
+        # The shuffle tells ptxas that a warp never diverges on its team.
+        self.team = assembly.scalar(f"shfl.sync.idx.b32 $result, $team, 0, {WARP - 1}, -1;", team=divide(thread, count))
+        self.index = thread - self.team * count
+        self._count = count
+        self._shared = assembly.shared_address(shared, ()) + self.team * (shared.shape[1] * F32.itemsize)
 
     def load(self, ref: Any, index: jax.Array) -> jax.Array:
         """An element of a global vector: int32, or else as f32."""
@@ -73,7 +79,7 @@ class Threads:
         return assembly.scalar("fma.rn.f32 $result, $a, $b, $c;", F32, a=a, b=b, c=c)
 
     def meet(self) -> None:
-        assembly.run(f"bar.sync {assembly.FIRST_BARRIER}, {self._count};", {})
+        assembly.run(f"bar.sync $barrier, {self._count};", {}, barrier=assembly.FIRST_BARRIER + self.team)
 
 
 class InterpretedThreads(Threads):
