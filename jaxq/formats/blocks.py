@@ -118,7 +118,7 @@ def _encode(
     if format.element != E2M1:
         return primitives.narrow(scaled, format.element), block_scales
     # The sign comes from the value, since an overflowing quotient may be NaN. A spoiled block has none.
-    return nibbles.encode_e2m1(scaled) | nibbles.e2m1_sign(values, keep=amax < INFINITY), block_scales
+    return nibbles.encode_e2m1(scaled, primitives) | nibbles.e2m1_sign(values, keep=amax < INFINITY), block_scales
 
 
 def _code_values(codes: jax.Array, format: Format, primitives: Primitives) -> jax.Array:

@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.formats.bits import bits_of, from_bits, to_bits
+from jaxq.formats.primitives import Primitives
 
 _WHOLE = 2.0**23  # Adding this rounds to an integer, ties to even, and leaves it in the low bits.
 
 
-def encode_e2m1(x: jax.Array) -> jax.Array:
-    """The int32 codes of |x|: nearest even, saturating, NaN too."""
-    size = jnp.abs(x)
+def encode_e2m1(x: jax.Array, primitives: Primitives) -> jax.Array:
+    """The codes of |x|: nearest even, saturating, NaN too. Only the low byte of each int32 counts."""
     # The code is a concave function of the size: the least of three lines, and of 7.
-    halves, ones, twos = (to_bits(size * slope + (_WHOLE + offset)) for slope, offset in ((2, 0), (1, 2), (0.5, 4)))
-    code = jnp.minimum(jnp.minimum(halves, ones), jnp.minimum(twos, bits_of(_WHOLE + 7)))
-    return code & 7
+    halves, ones, twos = (
+        to_bits(primitives.line_of_magnitude(x, slope, _WHOLE + offset)) for slope, offset in ((2, 0), (1, 2), (0.5, 4))
+    )
+    return jnp.minimum(jnp.minimum(halves, ones), jnp.minimum(twos, bits_of(_WHOLE + 7)))
 
 
 def e2m1_sign(x: jax.Array, *, keep: jax.Array) -> jax.Array:

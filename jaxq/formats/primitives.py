@@ -23,6 +23,7 @@ class Primitives:
         divide: Any quotient.
         divide_by_scale: Finite values over a positive divisor that many of them share. A quotient far outside
             FP8's range need only stay outside it, with its sign; unless `bounded`, it may also be NaN.
+        line_of_magnitude: `|x| * slope + offset`, for constants of which the slope is a power of two.
     """
 
     widen: Callable[[jax.Array], jax.Array]
@@ -30,9 +31,15 @@ class Primitives:
     multiply: Binary
     divide: Binary
     divide_by_scale: Callable[..., jax.Array]
+    line_of_magnitude: Callable[[jax.Array, float, float], jax.Array]
 
 
 # Right under XLA, in the Pallas interpreter and through Triton.
 PORTABLE = Primitives(
-    minifloat.widen, minifloat.narrow, ieee.multiply, ieee.divide, lambda x, scale, *, bounded: ieee.divide(x, scale)
+    widen=minifloat.widen,
+    narrow=minifloat.narrow,
+    multiply=ieee.multiply,
+    divide=ieee.divide,
+    divide_by_scale=lambda x, scale, *, bounded: ieee.divide(x, scale),
+    line_of_magnitude=lambda x, slope, offset: abs(x) * slope + offset,
 )

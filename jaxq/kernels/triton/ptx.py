@@ -62,6 +62,12 @@ def _divide_by_scale(x: jax.Array, scale: jax.Array, *, bounded: bool) -> jax.Ar
     )
 
 
+def _line_of_magnitude(x: jax.Array, slope: float, offset: float) -> jax.Array:
+    """One instruction, which Triton would not fuse."""
+    constants = f"0f{bits_of(slope):08X}, 0f{bits_of(offset):08X}"
+    return _asm(f"{{ .reg .f32 size; abs.f32 size, $1; fma.rn.f32 $0, size, {constants}; }}", x)
+
+
 def decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
     """The bf16 value of the nibble `shift` bits up in each byte, two values to an instruction.
 
@@ -98,6 +104,7 @@ PTX = Primitives(
     multiply=jnp.multiply,
     divide=lambda x, y: _asm("div.rn.f32 $0, $1, $2;", x, y),
     divide_by_scale=_divide_by_scale,
+    line_of_magnitude=_line_of_magnitude,
 )
 
 
