@@ -1,5 +1,6 @@
 """A matrix and its transpose in FP8, from one read; and the pass that finds their scales."""
 
+import math
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxq.reference.cast import Parts
 
 _SIDE = 128
 _WARPS = 8
+_BAND = 4  # So many tiles down run together, which lengthens the transpose's writes.
 
 
 def cannot_run(*_args: Any, formats: tuple[Format | None, ...], **_options: Any) -> str | None:
@@ -63,11 +65,12 @@ def cast(
     device: Device,
 ) -> tuple[Parts | None, Parts | None, jax.Array | None]:
     grid, shapes = _grid(x), (x.shape, x.shape[::-1])
+    band = math.gcd(grid[1], _BAND)
 
     def tiled(array: Any, side: int, step: tuple[int | None, int | None] = (1, 1)) -> tuple[Any, pl.BlockSpec]:
         """An array that is laid out like x (side 0) or its transpose, with an entry for each `step` of values."""
         block = tuple(1 if each is None else _SIDE // each for each in step)
-        return array, pl.BlockSpec(block, lambda j, i: _index(array, (i, j), side))
+        return array, pl.BlockSpec(block, lambda i, j, top: _index(array, (top * band + i, j), side))
 
     def parts(side: int) -> list[tuple[Any, pl.BlockSpec]]:
         """The outputs of a side. A scale that is given is not stored again."""
@@ -79,7 +82,7 @@ def cast(
         return [codes] if outers[side] is not None else [codes, tiled(scales, side, format.block)]
 
     def kernel(x_ref: Any, first_ref: Any, second_ref: Any, *out_refs: Any) -> None:
-        position, outs = (pl.program_id(1), pl.program_id(0)), iter(out_refs)
+        position, outs = (pl.program_id(2) * band + pl.program_id(0), pl.program_id(1)), iter(out_refs)
 
         def mask(ref: Any, array: Any, side: int) -> jax.Array | None:
             return inside(ref.shape, _index(array, position, side), array.shape)
@@ -94,7 +97,7 @@ def cast(
         )
         for side, result in enumerate(results):
             for (array, _), value, ref in zip(parts(side), result or (), outs, strict=False):
-                store(ref, value, mask(ref, array, side))
+                store(ref, value, mask(ref, array, side), "evict_first")  # The L2 keeps what amax has read.
         if amax is not None:
             store(next(outs), amax, None)
 
@@ -104,7 +107,17 @@ def cast(
         for side, (outer, format) in enumerate(zip(outers, formats, strict=True))
     ]
     outputs = [*parts(0), *parts(1), *amaxes]
-    arrays = iter(launch(kernel, [tiled(x, 0), *given], outputs, name="cast", grid=grid, device=device, warps=_WARPS))
+    arrays = iter(
+        launch(
+            kernel,
+            [tiled(x, 0), *given],
+            outputs,
+            name="cast",
+            grid=(band, grid[0], grid[1] // band),
+            device=device,
+            warps=_WARPS,
+        )
+    )
     first, second = (
         (next(arrays), next(arrays) if outer is None else outer) if format else None
         for format, outer in zip(formats, outers, strict=True)

@@ -54,8 +54,8 @@ def load(ref: Any, mask: jax.Array | None) -> jax.Array:
     return plgpu.load(ref, mask=mask, other=jnp.zeros(ref.shape, jnp.float32).astype(ref.dtype))
 
 
-def store(ref: Any, value: jax.Array, mask: jax.Array | None) -> None:
-    plgpu.store(ref, value, mask=mask)
+def store(ref: Any, value: jax.Array, mask: jax.Array | None, eviction_policy: str | None = None) -> None:
+    plgpu.store(ref, value, mask=mask, eviction_policy=eviction_policy)
 
 
 def inside(block: Sequence[int], index: Sequence[Any], shape: Sequence[int]) -> jax.Array | None:

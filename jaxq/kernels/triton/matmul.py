@@ -108,7 +108,7 @@ def linear(
     del fast_accum  # 16-bit tensor cores always sum in f32.
     product = Product.of(x, w, bias, groups)
     (m, n, k), batch, x_members = product.sizes, product.batch, product.x_members
-    sources = [Source.of(side, k // product.w.values.shape[-1]) for side in (product.x, product.w)]
+    sources = [Source.of(side, product.w.codes_per_byte) for side in (product.x, product.w)]
     wide = _dot_dtype(sources[0].dtype, sources[1].dtype, device)
     tile = choose_tiling(groups.height if groups else m, n, k, sources[0], sources[1], device)
     inputs, structure = jax.tree.flatten((sources, product.bias, groups))
