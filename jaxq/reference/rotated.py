@@ -1,5 +1,6 @@
 """Rows that are coded in a codebook: their values, and their product."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from jaxq.formats.rotation import RotatedArray, rotate_back
 from jaxq.reference.linear import epilogue
 
 Coded = tuple[jax.Array, jax.Array]  # Codes [rows, K / 2], and norms [rows].
+
+_EXACT_RUN = 1024  # So many products of levels add up to less than 2**24.
 
 
 def codebook_of(codes: jax.Array) -> Codebook:
@@ -34,10 +37,15 @@ def decode(q: RotatedArray) -> jax.Array:
 def codebook_linear(x: Coded, w: Coded, bias: jax.Array | None, *, out_dtype: np.dtype[Any]) -> jax.Array:
     """[M, N]. The levels' sum is exact, and the rotation cancels in it."""
     (x_codes, x_norms), (w_codes, w_norms), codebook = x, w, codebook_of(w[0])
-    levels = levels_of(x_codes, codebook), levels_of(w_codes, codebook)
-    sums = lax.dot_general(*levels, (((1,), (1,)), ((), ())), preferred_element_type=np.int32)
+    sums = _integer_product(levels_of(x_codes, codebook), levels_of(w_codes, codebook))
     bias = None if bias is None else bias.astype(F32)[None]
     return lax.optimization_barrier(with_norms(sums, x_norms[:, None] * w_norms[None], bias, codebook, out_dtype))
+
+
+def _integer_product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """In f32, a run at a time, since without its autotuner XLA's int8 product can be wrong on a GPU."""
+    runs = (np.s_[:, start : start + _EXACT_RUN] for start in range(0, x.shape[1], _EXACT_RUN))
+    return functools.reduce(jnp.add, ((x[run].astype(F32) @ w[run].astype(F32).T).astype(np.int32) for run in runs))
 
 
 def with_norms(
