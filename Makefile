@@ -7,7 +7,7 @@ H100_JAX := 0.11.2
 SHARDED := tests/core/sharded tests/bridge/test_ddp.py
 APART := $(SHARDED) tests/manual tests/install
 
-.PHONY: demo test test-sharded test-model test-manual test-install lint test-latest test-h100 bench
+.PHONY: demo test test-sharded test-model test-manual test-install lint test-latest test-h100 test-memcheck bench
 
 demo: .venv/ready
 	.venv/bin/jaxq check
@@ -45,6 +45,11 @@ test-latest: .venv-latest/ready
 # Compiles every kernel for an H100. It needs no GPU.
 test-h100: .venv-h100/ready
 	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q -n auto tests/h100
+
+# On a GPU. Only with this allocator does the sanitizer know where each array ends.
+test-memcheck: .venv/ready
+	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async compute-sanitizer --tool memcheck --padding 4096 --error-exitcode 1 \
+		--report-api-errors no .venv/bin/pytest -q tests/memcheck
 
 bench: .venv/ready
 	.venv/bin/python -m benchmarks

@@ -1,0 +1,135 @@
+"""Every kernel at shapes that fill no tile, beside the XLA back end. `make test-memcheck` watches their addresses."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxq
+from tests.oracle import F16, F32
+from tests.support import assert_product, assert_same_bits, normal, rmsquant_inputs
+
+pytestmark = pytest.mark.gpu
+both_backends = pytest.mark.parametrize("backend", ["triton", "mosaic"])
+
+
+def results(op, backend, *args, **options):
+    """Pairs of the kernel's and XLA's. Each argument is an allocation of its own."""
+    both = (jax.jit(functools.partial(op, **options, backend=each))(*args) for each in (backend, "xla"))
+    return zip(*(map(np.asarray, jax.tree.leaves(each)) for each in both), strict=True)
+
+
+def assert_near(pairs, tolerance=2e-3):
+    for got, want in pairs:
+        assert_product(got, want.astype(np.float64), tolerance)
+
+
+def weight(shape, name, seed=1):
+    return jaxq.quantize(normal(shape, seed=seed), name)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (3, 133, 202)], ids=str)
+@pytest.mark.parametrize("name", jaxq.format_names())
+def test_quantizers(name, shape):
+    def all_three(x, backend):
+        q = jaxq.quantize(x, name, backend=backend)
+        return q, jaxq.dequantize(q, backend=backend), jaxq.fake_quantize(x, name, backend=backend)
+
+    for pair in results(all_three, "triton", normal(shape)):
+        assert_same_bits(*pair)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        jaxq.amax,
+        jaxq.act_qdq,
+        functools.partial(jaxq.fake_quantize, format="nvfp4", tile=(128, 128)),
+        lambda x, backend: jaxq.quantize(x, "mxfp4", key=jax.random.key(0), backend=backend),
+    ],
+    ids=["amax", "act_qdq", "per tile", "stochastic"],
+)
+def test_other_roundings(op):
+    for pair in results(op, "triton", normal((131, 416))):
+        assert_same_bits(*pair)
+
+
+def test_swiglu():
+    x = normal((37, 416))
+    assert_near(results(jaxq.swiglu_qdq, "triton", x, -x, x[:, 0].astype(F32), limit=10), 0.1)
+
+
+@both_backends
+@pytest.mark.parametrize("shape", [(1, 320), (533, 2880), (135, 16320)], ids=str)
+def test_rmsquant_with_a_permutation_out_of_range(shape, backend):
+    x, gain, permutation, *rest = rmsquant_inputs(shape)
+    permutation[:3] = shape[1], -1, 2**31 - 1
+    codes, norms = results(jaxq.rmsquant, backend, x, gain, permutation, *rest)
+    assert np.mean(np.not_equal(*codes)) < 0.01
+    np.testing.assert_allclose(*norms, rtol=4e-6)
+
+
+@both_backends
+@pytest.mark.parametrize("fast_accum", [False, True])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 48, 128), (67, 130, 202), (4099, 4100, 390)])
+def test_fp8_products(m, n, k, fast_accum, backend):
+    operands = weight((m, k), "fp8_row", 0), weight((n, k), "fp8_row"), normal(n)
+    assert_near(results(jaxq.linear, backend, *operands, fast_accum=fast_accum, out_dtype=F32))
+
+
+@both_backends
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (29, 1001), (67, 130), (1031, 4228)])
+@pytest.mark.parametrize(
+    ("act_format", "name"),
+    [*((None, name) for name in ("fp8_row", "fp8_128x128", "fp8_32x32", "nvfp4")), ("fp8_1x128", "fp8_128x128")],
+)
+def test_packed_products(act_format, name, m, n, backend):
+    x = weight((m, 576), act_format, 0) if act_format else normal((m, 576))
+    assert_near(results(jaxq.linear, backend, x, weight((n, 576), name), normal(n), out_dtype=F32))
+
+
+@both_backends
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (29, 1001), (67, 132), (1031, 4228)])
+def test_rotated_products(m, n, backend):
+    operands = jaxq.quantize_rotated(normal((m, 576))), jaxq.quantize_rotated(normal((n, 576), seed=1)), normal(n)
+    assert_near(results(jaxq.rotated_linear, backend, *operands, out_dtype=F32))
+
+
+@both_backends
+def test_batched_products(backend):
+    assert_near(
+        results(jaxq.batched_linear, backend, normal((5, 3, 192)), weight((3, 36, 192), "mxfp4"), out_dtype=F32)
+    )
+
+
+@both_backends
+@pytest.mark.parametrize("sizes", [(0, 3, 1), (130, 0, 71), (900, 900, 900)], ids=str)
+def test_grouped_products_whose_sizes_may_pass_the_last_row(sizes, backend):
+    x, w = normal((min(sum(sizes) + 2, 301), 192)), weight((3, 36, 192), "nvfp4")
+    assert_near(results(jaxq.grouped_linear, backend, x, w, np.int32(sizes), normal((3, 36)), out_dtype=F32))
+
+
+@both_backends
+@pytest.mark.parametrize(("tokens", "count"), [(1, 5), (37, 5), (301, 70)])
+def test_expert_layers_with_ids_out_of_range(tokens, count, backend):
+    gate, down = weight((count, 64, 192), "mxfp4"), weight((count, 192, 64), "mxfp4")
+    ids = np.random.default_rng(0).integers(-2, count + 2, (tokens, 3), np.int32)
+    layer = jaxq.Experts(gate, gate, down), ids, normal(ids.shape, F32)
+    assert_near(results(jaxq.moe, backend, normal((tokens, 192)), *layer), 2e-2)
+
+
+def test_markov_logits_with_a_token_out_of_range():
+    w1, w2, tokens = normal((1001, 48)), normal((1001, 48), seed=1), np.int32([1000, 0, 1001, -1, 7])
+    cache = jaxq.markov_cache(w1, w2, np.int32([7]))
+    assert_near(results(jaxq.markov_logits, "triton", normal((5, 1001), F32), tokens, w1, w2, cache))
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_delayed", "fp8_row", "fp8_block"])
+def test_training(recipe):
+    def both_passes(x, w, g, backend):
+        options = {"recipe": recipe, "scales": np.zeros(3, F32) if "delayed" in recipe else None, "backend": backend}
+        y, saved = jaxq.training.forward(x, w, **options)
+        return y, jaxq.training.backward(saved, g, w_dtype=F32, **options)[:2]
+
+    assert_near(results(both_passes, None, *(normal(shape, F16) for shape in ((133, 202), (67, 202), (133, 67)))))
