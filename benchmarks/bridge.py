@@ -15,7 +15,7 @@ import torch
 import jaxq
 import torch_bridge
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Count, Rotation, Row, fp8_operands, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Count, Row, fp8_operands, randn, require
 from benchmarks.memory_bound import SHAPE, rmsquant_inputs
 
 HOST, OTHER_HOST = "bridge, host time", "bridge, host time of other calls"
@@ -64,7 +64,7 @@ def _host_time(call: Callable[[], Any], calls: int = 200) -> float:
 
 
 def _replay(op: str, shape: str, tensors: list[Any]) -> Row:
-    inputs, in_torch, in_jax = Rotation(*tensors), getattr(torch_bridge, op), jax.jit(getattr(jaxq, op))
+    inputs, in_torch, in_jax = Copies(*tensors), getattr(torch_bridge, op), jax.jit(getattr(jaxq, op))
     graphs = {}
     for copy in inputs.copies:
         in_torch(*copy)
@@ -105,7 +105,7 @@ def _changing_rows() -> Iterator[Row | Count]:
         require(torch.equal(torch_bridge.act_qdq(x[:rows]), want[:rows]), f"act_qdq on {rows} rows")
     yield Count(COMPILES, "of act_qdq, for 1,000 random row counts up to 8192", sum(compiles))
 
-    few, inputs = x[:13], Rotation(x[:5000])
+    few, inputs = x[:13], Copies(x[:5000])
     yield Row(
         OTHER_HOST,
         "act_qdq, padded",

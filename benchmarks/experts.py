@@ -13,7 +13,7 @@ from torch import Tensor
 import jaxq
 import torch_bridge
 from benchmarks.clock import capture, race, race_graphs
-from benchmarks.measurement import ROUNDS, Rotation, Row, ceilings, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Row, ceilings, randn, require
 
 FEW, MANY, FP8 = "MXFP4 experts, 1 to 32 tokens", "MXFP4 experts, 8192 tokens", "block FP8 experts, 8192 tokens"
 RAGGED, MARKOV = "MXFP4 experts, beside ragged_dot", "markov_logits"
@@ -121,7 +121,7 @@ def _markov(vocabulary: int = 129280, rank: int = 256) -> Iterator[Row]:
     for rows in (1, 5, 16):
         prev = torch.randint(vocabulary, (rows,), device="cuda", dtype=torch.int32)
         tensors = randn(rows, vocabulary).float(), prev, randn(vocabulary, rank), randn(vocabulary, rank)
-        inputs, want = Rotation(*tensors), peer(*tensors)
+        inputs, want = Copies(*tensors), peer(*tensors)
         ours = inputs.in_jax(jax.jit(jaxq.markov_logits))
         require((torch_bridge.to_torch(ours()) - want).abs().max() <= 1e-5 * want.abs().max(), MARKOV)
         times = race({"ours": ours, "peer": inputs.in_torch(peer)}, ROUNDS)

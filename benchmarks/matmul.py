@@ -7,9 +7,8 @@ from typing import Any
 import jax
 
 import jaxq
-import torch_bridge
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Rotation, Row, ceilings, fp8_operands, require, scaled_mm
+from benchmarks.measurement import ROUNDS, Copies, Row, ceilings, fp8_operands, require_product, scaled_mm
 
 DEEPGEMM_WEIGHTS = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
 LARGE = [(512, 4096, 4096), (4096, 4096, 4096), (8192, 8192, 8192), *((4096, *w) for w in DEEPGEMM_WEIGHTS)]
@@ -32,12 +31,11 @@ def measure() -> Iterator[Row]:
 
 def _measure_shape(m: int, n: int, k: int, groups: tuple[str, ...]) -> Iterator[Row]:
     x, w = fp8_operands(m, n, k)
-    inputs, work = Rotation(x, w), f"{m}x{n}x{k}"
+    inputs, work = Copies(x, w), f"{m}x{n}x{k}"
     exact = (x.codes.double() * x.scales) @ (w.codes.double() * w.scales).T
     ours = {group: inputs.in_jax(jax.jit(functools.partial(jaxq.linear, **_OPTIONS[group]))) for group in groups}
     for group, contestant in ours.items():
-        beyond_rounding = (torch_bridge.to_torch(contestant()) - exact).abs() - exact.abs() * 2**-8
-        require(beyond_rounding.max() <= (2e-2 if group == FAST else 1e-3) * exact.abs().max(), f"{group} {work}")
+        require_product(contestant(), exact, 2e-2 if group == FAST else 1e-3, f"{group} {work}")
     peer_of = {group: "_scaled_mm, fast" if group == FAST else "_scaled_mm" for group in groups}
     peers = {
         peer: inputs.in_torch(functools.partial(scaled_mm, fast_accum=group == FAST)) for group, peer in peer_of.items()

@@ -69,7 +69,7 @@ def ceilings() -> Ceilings:
     return Ceilings(2 * source.nbytes / times["copy"], 2 * size**3 / times["product"])
 
 
-class Rotation:
+class Copies:
     """Hands the next copy of some inputs to whichever contestant runs, so that none finds them in the L2."""
 
     def __init__(self, *tensors: Any) -> None:
@@ -93,6 +93,12 @@ class Rotation:
 def require(condition: Any, work: str) -> None:
     if not condition:
         raise RuntimeError(f"{work} gave a wrong result, so it was not timed")
+
+
+def require_product(got: jax.Array, want: torch.Tensor, tolerance: float, work: str) -> None:
+    """Within `tolerance` of the largest result, beyond bf16's rounding."""
+    beyond_rounding = (torch_bridge.to_torch(got) - want).abs() - want.abs() * 2**-8
+    require(beyond_rounding.max() <= tolerance * want.abs().max(), work)
 
 
 def randn(*shape: int) -> torch.Tensor:

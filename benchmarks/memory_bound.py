@@ -11,7 +11,7 @@ import torch
 import jaxq
 import torch_bridge
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Rotation, Row, ceilings, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Row, ceilings, randn, require
 
 SHAPE = (16384, 4096)
 QUANTIZERS, RMSQUANT_FEW, RMSQUANT_MANY = "quantizers", "rmsquant, few rows", "rmsquant"
@@ -45,7 +45,7 @@ def _measure(
     group: str, work: str, op: Callable[..., Any], tensors: list[torch.Tensor], *, reads: int = 1, tolerance: float = 0
 ) -> Row:
     """`tolerance` is the share of results that may differ from the reference's."""
-    inputs = Rotation(*tensors)
+    inputs = Copies(*tensors)
     contestants = {
         "ours": inputs.in_jax(jax.jit(op)),
         "xla": inputs.in_jax(jax.jit(functools.partial(op, backend="xla"))),

@@ -11,7 +11,7 @@ import jaxq
 import torch_bridge
 from benchmarks.clock import race
 from benchmarks.matmul import DEEPGEMM_WEIGHTS
-from benchmarks.measurement import ROUNDS, Rotation, Row, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Row, randn, require_product
 from torch_bridge import QTensor
 
 BLOCKS, TWIN_2, TWIN_4 = "1x128 by 128x128", "twin, 2 groups", "twin, 4 groups"
@@ -50,9 +50,9 @@ def measure() -> Iterator[Row]:
 def _against_bf16(
     group: str, work: str, op: Callable[..., Any], peer: Callable[..., Any], x: torch.Tensor, q: QTensor
 ) -> Row:
-    ours = Rotation(x, q).in_jax(jax.jit(op))
-    _check(ours, peer(x.float(), torch_bridge.dequantize(q, torch.float32)), work)
-    times = race({"ours": ours, "peer": Rotation(x, torch_bridge.dequantize(q)).in_torch(peer)}, ROUNDS)
+    ours = Copies(x, q).in_jax(jax.jit(op))
+    require_product(ours(), peer(x.float(), torch_bridge.dequantize(q, torch.float32)), 1e-3, work)
+    times = race({"ours": ours, "peer": Copies(x, torch_bridge.dequantize(q)).in_torch(peer)}, ROUNDS)
     return Row(group, work, times["ours"], "torch bf16", times["peer"])
 
 
@@ -60,13 +60,9 @@ def _in_blocks(x: QTensor, w: QTensor) -> Row:
     def scaled_mm(x: torch.Tensor, w: torch.Tensor, x_scales: torch.Tensor, w_scales: torch.Tensor) -> torch.Tensor:
         return torch._scaled_mm(x, w.T, x_scales.T, w_scales.T, out_dtype=torch.bfloat16)
 
-    work, ours = f"{x.shape[0]}x{w.shape[0]}x{w.shape[1]}", Rotation(x, w).in_jax(jax.jit(jaxq.linear))
-    _check(ours, torch_bridge.dequantize(x, torch.float32) @ torch_bridge.dequantize(w, torch.float32).T, work)
-    peer = Rotation(x.codes, w.codes, x.scales.T.contiguous(), w.scales).in_torch(scaled_mm)
+    work, ours = f"{x.shape[0]}x{w.shape[0]}x{w.shape[1]}", Copies(x, w).in_jax(jax.jit(jaxq.linear))
+    want = torch_bridge.dequantize(x, torch.float32) @ torch_bridge.dequantize(w, torch.float32).T
+    require_product(ours(), want, 1e-3, work)
+    peer = Copies(x.codes, w.codes, x.scales.T.contiguous(), w.scales).in_torch(scaled_mm)
     times = race({"ours": ours, "peer": peer}, ROUNDS)
     return Row(BLOCKS, work, times["ours"], "_scaled_mm", times["peer"])
-
-
-def _check(ours: Callable[[], jax.Array], want: torch.Tensor, work: str) -> None:
-    beyond_rounding = (torch_bridge.to_torch(ours()) - want).abs() - want.abs() * 2**-8
-    require(beyond_rounding.max() <= 1e-3 * want.abs().max(), work)

@@ -78,7 +78,8 @@ def _largest(counts: Sequence[Count]) -> float:
 
 
 _SPEEDUP = "speed over the peer's, geometric mean"
-_BY_FORMAT = "the same, for the slowest format"
+_BY_FORMAT = "speed over the peer's, geometric mean of the slowest format"
+_LEAST = "least speed over the peer's"
 TARGETS = {
     matmul.FAST: Target(_SPEEDUP, _mean_speedup, 0.97),
     matmul.ACCURATE: Target(_SPEEDUP, _mean_speedup, 0.95),
@@ -87,32 +88,32 @@ TARGETS = {
     memory_bound.QUANTIZERS: Target("least share of copy bandwidth", _least_share, 0.85),
     memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4, is_upper_bound=True),
     memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.3),
-    rotated.FEW: Target("least speed over the peer's", _least_speedup, 1.8),
-    rotated.MANY: Target("least speed over the peer's", _least_speedup, 0.9),
+    rotated.FEW: Target(_LEAST, _least_speedup, 1.8),
+    rotated.MANY: Target(_LEAST, _least_speedup, 0.9),
     packed.BLOCKS: Target(_SPEEDUP, _mean_speedup, 0.9),
     packed.FP8_FEW: Target(_BY_FORMAT, _least_mean_speedup, 1.5),
     packed.FP4_FEW: Target(_BY_FORMAT, _least_mean_speedup, 2.0),
     packed.PREFILL: Target(_BY_FORMAT, _least_mean_speedup, 0.75),
     packed.TWIN_2: Target(_SPEEDUP, _mean_speedup, 1.25),
     packed.TWIN_4: Target(_SPEEDUP, _mean_speedup, 1.4),
-    decode.FP8: Target("least speed over the peer's", _least_speedup, 1.25),
-    decode.FP4: Target("least speed over the peer's", _least_speedup, 1.45),
+    decode.FP8: Target(_LEAST, _least_speedup, 1.25),
+    decode.FP4: Target(_LEAST, _least_speedup, 1.45),
     experts.FEW: Target(_SPEEDUP, _mean_speedup, 2.6),
-    experts.MANY: Target("least speed over the peer's", _least_speedup, 0.8),
-    experts.FP8: Target("least speed over the peer's", _least_speedup, 1.3),
+    experts.MANY: Target(_LEAST, _least_speedup, 0.8),
+    experts.FP8: Target(_LEAST, _least_speedup, 1.3),
     experts.MARKOV: Target("least share of copy bandwidth", _least_share, 0.7),
-    training.COMPILED: Target("least speed over the peer's", _least_speedup, 0.95),
-    training.GROUPS["fp8"]: Target("least speed over the peer's", _least_speedup, 1.45),
-    training.GROUPS["fp8_row"]: Target("least speed over the peer's", _least_speedup, 1.2),
-    training.GROUPS["fp8_block"]: Target("least speed over the peer's", _least_speedup, 1.2),
+    training.COMPILED: Target(_LEAST, _least_speedup, 0.95),
+    training.GROUPS["fp8"]: Target(_LEAST, _least_speedup, 1.45),
+    training.GROUPS["fp8_row"]: Target(_LEAST, _least_speedup, 1.2),
+    training.GROUPS["fp8_block"]: Target(_LEAST, _least_speedup, 1.2),
     convergence.FP8: Target("largest, over bf16's", _largest, 1.01, is_upper_bound=True),
     convergence.FP4: Target("over that of quantizing afterwards", _largest, 1, is_upper_bound=True),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),
     bridge.COMPILES: Target("compiles", _largest, 24, is_upper_bound=True),
-    checkpoint.UPLOADING: Target("least speed over the peer's", _least_speedup, 0.8),
-    checkpoint.LOADING: Target("least speed over the peer's", _least_speedup, 0.8),
+    checkpoint.UPLOADING: Target(_LEAST, _least_speedup, 0.8),
+    checkpoint.LOADING: Target(_LEAST, _least_speedup, 0.8),
     checkpoint.GROWTH: Target("peak memory at ten times the size", _largest, 1.1, is_upper_bound=True),
 }
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 import jaxq
 import torch_bridge
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Rotation, Row, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Row, randn, require_product
 
 FEW, BETWEEN, MANY = (f"rotated layer, {rows} rows" for rows in ("1 to 16", "64 and 256", "4096"))
 WEIGHTS = (14336, 4096), (28672, 8192)
@@ -28,12 +28,12 @@ def measure() -> Iterator[Row]:
 
 
 def _measure(group: str, x: torch.Tensor, gain: torch.Tensor, w: torch.Tensor, q: jaxq.RotatedArray) -> Row:
-    work, ours = f"{len(x)}x{w.shape[0]}x{w.shape[1]}", Rotation(x, gain, *q).in_jax(_ours)
+    work, ours = f"{len(x)}x{w.shape[0]}x{w.shape[1]}", Copies(x, gain, *q).in_jax(_ours)
     decode = functools.partial(torch_bridge.dequantize_rotated, dtype=torch.float32)
     want = decode(torch_bridge.quantize_rotated(x, q.rotation, norm_weight=gain)) @ decode(q).T
-    require(((torch_bridge.to_torch(ours()) - want).abs() - want.abs() * 2**-8).max() <= 1e-5 * want.abs().max(), work)
+    require_product(ours(), want, 1e-5, work)
     torch.compiler.reset()  # It gives up on a function after eight shapes.
-    peer = Rotation(x, gain, w).in_torch(torch.compile(_in_bf16, dynamic=False))
+    peer = Copies(x, gain, w).in_torch(torch.compile(_in_bf16, dynamic=False))
     times = race({"ours": ours, "peer": peer}, ROUNDS)
     return Row(group, work, times["ours"], "compiled bf16", times["peer"])
 

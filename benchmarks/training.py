@@ -11,7 +11,7 @@ from torch import Tensor
 import jaxq
 import torch_bridge
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Rotation, Row, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Row, randn, require
 
 SHAPES = [(16384, 8192, 8192), (8192, 14336, 4096), (8192, 4096, 14336)]
 COMPILED = "training, fp8 against torch's FP8"
@@ -24,7 +24,7 @@ def measure() -> Iterator[Row]:
 
 
 def _measure_shape(m: int, n: int, k: int) -> Iterator[Row]:
-    inputs, work = Rotation(randn(m, k), randn(n, k), randn(m, n)), f"{m}x{n}x{k}"
+    inputs, work = Copies(randn(m, k), randn(n, k), randn(m, n)), f"{m}x{n}x{k}"
     contestants = {recipe: inputs.in_jax(_ours(recipe)) for recipe in GROUPS}
     contestants["compiled"] = inputs.in_torch(torch.compile(_in_torchs_fp8, dynamic=False))
     wanted = _in_bf16(*inputs.copies[0])  # The copies are alike.
