@@ -40,6 +40,10 @@ def test_quantizers(name, x):
     assert not re.search(r"div\.(full|approx)", ptx)
 
 
+def test_a_single_byte_of_4_bit_codes():
+    assert "jaxq_dequantize_mxfp4" in kernels(jaxq.dequantize, quantized((2,), "mxfp4"))
+
+
 @pytest.mark.parametrize(
     "op",
     [

@@ -69,7 +69,7 @@ def dequantize(
         [Tiled(jax.ShapeDtypeStruct(shape, dtype))],
         name=f"dequantize_{format.name}",
         shape=shape,
-        tile=choose_tile(*shape[1:], (1, format.codes_per_byte)),
+        tile=choose_tile(*shape[1:], (1, 2 * format.codes_per_byte)),  # Unpacking a lone byte crashes Triton.
         device=device,
     )
     return values.reshape(values_shape)
