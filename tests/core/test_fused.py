@@ -54,7 +54,16 @@ def test_swiglu_has_the_gradient_of_the_unrounded_function(backend):
         ((2, 16384), False),
         *(
             pytest.param((rows, width), is_normed, marks=pytest.mark.gpu)
-            for rows, width in ((9001, 2048), (200, 1024), (5003, 320), (701, 3072), (301, 4096), (9, 5120), (9, 8192), (9, 16320))
+            for rows, width in (
+                (9001, 2048),
+                (200, 1024),
+                (5003, 320),
+                (701, 3072),
+                (301, 4096),
+                (9, 5120),
+                (9, 8192),
+                (9, 16320),
+            )
             for is_normed in (False, True)
         ),
     ],

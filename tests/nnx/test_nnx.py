@@ -10,7 +10,7 @@ from flax import nnx
 import jaxq
 from benchmarks import small_model
 from tests import oracle
-from tests.oracle import F32
+from tests.oracle import BF16, F16, F32
 from tests.support import assert_product, assert_same_bits, exact_product, normal
 
 pytestmark = pytest.mark.unoptimized
@@ -104,6 +104,47 @@ def test_a_rotated_layer_stands_in_for_a_norm_and_a_layer():
     assert_same_bits(other(X), fused(X))
     with pytest.raises(TypeError, match="norm is a LayerNorm"):
         jaxq.nnx.RotatedLinear(layer, nnx.LayerNorm(128, rngs=nnx.Rngs(0)))
+
+
+@pytest.mark.parametrize(
+    ("layer_options", "norm_options", "x"),
+    [
+        ({"dtype": F16}, {}, 1e5 * normal((4, 64), F32)),
+        ({"param_dtype": BF16}, {}, normal((4, 64))),
+        ({"param_dtype": BF16}, {"dtype": BF16}, normal((4, 64), F32)),
+    ],
+)
+def test_a_rotated_layer_has_the_types_of_those_that_it_fuses(layer_options, norm_options, x):
+    layer, norm = (
+        nnx.Linear(64, 32, rngs=nnx.Rngs(0), **layer_options),
+        nnx.RMSNorm(64, rngs=nnx.Rngs(0), **norm_options),
+    )
+    fused = jaxq.nnx.RotatedLinear(layer, norm)
+    got, want = np.asarray(fused(x)), np.asarray(layer(norm(x)))
+    assert (fused.in_features, fused.out_features, got.dtype) == (64, 32, want.dtype)
+    assert np.square((got - want).astype(F32)).sum() < 0.03 * np.square(want.astype(F32)).sum()
+
+
+def test_a_rotated_layer_refuses_what_it_would_not_compute():
+    rngs = nnx.Rngs(0)
+    layer, stack = nnx.Linear(64, 8, rngs=rngs), nnx.vmap(lambda key: nnx.Linear(64, 8, rngs=nnx.Rngs(key)))
+    for error, message, modules in (
+        (TypeError, "layer is a LoRALinear", [nnx.LoRALinear(64, 8, lora_rank=2, rngs=rngs)]),
+        (ValueError, "under nnx.vmap", [stack(jax.random.split(rngs()))]),
+        (ValueError, r"reduction_axes=\(0, 1\)", [layer, nnx.RMSNorm(64, reduction_axes=(0, 1), rngs=rngs)]),
+        (ValueError, "feature_axes=0", [layer, nnx.RMSNorm(64, feature_axes=0, rngs=rngs)]),
+        (ValueError, "axis_name='model'", [layer, nnx.RMSNorm(64, axis_name="model", rngs=rngs)]),
+        (ValueError, "norm.scale has shape", [layer, nnx.RMSNorm(32, rngs=rngs)]),
+    ):
+        with pytest.raises(error, match=message):
+            jaxq.nnx.RotatedLinear(*modules)
+
+
+def test_a_rotated_weight_is_exported():
+    layer = jaxq.nnx.RotatedLinear(nnx.Linear(64, 8, rngs=nnx.Rngs(0)))
+    want = {"bias": layer.bias[...], **layer.quantized_weight()._asdict()}
+    got = jaxq.nnx.export(nnx.Sequential(layer))
+    jax.tree.map(assert_same_bits, got, {f"layers.0.{name}": value for name, value in want.items()})
 
 
 def test_a_stack_of_layers():
