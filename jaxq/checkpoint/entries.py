@@ -52,15 +52,7 @@ class Entry:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
     def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> Any:
-        window = rows, _in_units(columns, self.format.codes_per_byte if self.format else 1), leading
-        # An accelerator can copy straight from the file's pages. On a CPU, JAX might keep them as the array's own.
-        can_map = not any(window) and self.stored.size and home_of().platform != "cpu"
-        return self.assemble(self.stored.mapped() if can_map else self.stored.read(*window), rows, columns, leading)
-
-    def assemble(
-        self, values: np.ndarray, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()
-    ) -> Any:
-        """The rest of `read`, given this window of `stored`."""
+        values = _for_device(self.stored, rows, columns, leading)
         # JAX would narrow 64 bits, unless told otherwise.
         return jax.device_put(values) if jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype else values.copy()
 
@@ -144,10 +136,9 @@ class Packed(Entry):
         ]
         return QArray(parts[0], parts[1], parts[2], self.format)
 
-    def assemble(
-        self, values: np.ndarray, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()
-    ) -> QArray:
-        codes = values.view(self.format.codes_dtype)
+    def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> QArray:
+        window = rows, _in_units(columns, self.format.codes_per_byte), leading
+        codes = _for_device(self.stored, *window).view(self.format.codes_dtype)
         global_scale = None if self.global_scale is None else self.global_scale.value()
         codes, scales, global_scale = jax.device_put((codes, self._scales(rows, columns, leading), global_scale))
         return QArray(codes, scales, global_scale, self.format)
@@ -205,6 +196,12 @@ def all_finite(scales: np.ndarray) -> bool:
     return scales.view(np.uint8).max(initial=0) < 0xFF and (
         scales.dtype == E8M0 or scales.view(np.int8).max(initial=0) < 0x7F
     )
+
+
+def _for_device(stored: Stored, *window: Any) -> np.ndarray:
+    """An accelerator can copy straight from the file's pages. On a CPU, JAX might keep them as the array's own."""
+    can_map = not any(window) and stored.size and home_of().platform != "cpu"
+    return stored.mapped() if can_map else stored.read(*window)
 
 
 def _values_shape(codes: Stored, format: Format) -> tuple[int, ...]:

@@ -15,11 +15,9 @@ from jaxq.checkpoint.dialects import READERS
 from jaxq.checkpoint.entries import Entry, Factor, Packed
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.location import CONFIG, MODELOPT_CONFIG, locate, read_json, without_quantization
-from jaxq.checkpoint.read_ahead import ReadAhead
 from jaxq.checkpoint.shards import Shards, Span, Stored
 from jaxq.formats.format import BF16, E8M0, FP8_DTYPES
 from jaxq.formats.sharding import shard_counts
-from jaxq.kernels.device import home_of
 from jaxq.ops.dequantize import dequantize
 
 Window = slice | Sequence[int] | None
@@ -74,12 +72,9 @@ class Checkpoint(Mapping[str, Any]):
         self.entries = _entries(dict(shards), source, settings)
         self.formats = tuple(dict.fromkeys(entry.format for entry in self.entries.values() if entry.format))
         self._shardings = placement.assign(self.entries, shardings or {})
-        self._ahead = ReadAhead(self.entries)
 
     def __getitem__(self, name: str) -> Any:
-        if self._shardings or home_of().platform != "cpu":
-            return self.read(name, self._shardings.get(name))
-        return self._ahead.read(name)
+        return self.read(name, self._shardings.get(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries

@@ -83,7 +83,7 @@ class Stored:
             runs = buffer.reshape(len(starts), -1)
             step = max(-(-runs.shape[1] // _THREADS), _BYTES_PER_THREAD)
             others = [
-                pool(os.getpid(), "parts").submit(
+                _pool(os.getpid()).submit(
                     self._read_runs, [start + left for start in starts], runs[:, left : left + step]
                 )
                 for left in range(step, runs.shape[1], step)
@@ -217,9 +217,9 @@ def _first_cut(path: Path) -> str:
 
 
 @functools.cache
-def pool(process: int, job: str) -> concurrent.futures.Executor:
-    """One for each process, since a fork leaves its threads behind, and for each job, since one waits for another."""
-    return concurrent.futures.ThreadPoolExecutor(_THREADS, f"jaxq-read-{job}")
+def _pool(process: int) -> concurrent.futures.Executor:
+    """One for each process, since a fork leaves its threads behind."""
+    return concurrent.futures.ThreadPoolExecutor(_THREADS, "jaxq-read")
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

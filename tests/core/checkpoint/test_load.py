@@ -2,10 +2,8 @@
 
 import json
 import pathlib
-import pickle
 
 import huggingface_hub
-import jax
 import numpy as np
 import pytest
 
@@ -97,19 +95,6 @@ def test_a_tensor_large_enough_for_several_threads(tmp_path):
     assert_same_bits(checkpoint["large"], large)
     assert_same_bits(jaxq.Shards(tmp_path)["large"].mapped(), large)
     assert_same_bits(checkpoint.window("large", rows=(7, 1000)), large[:, 7:1000])
-
-
-def test_only_tensors_that_are_asked_for_in_order_are_read_ahead(tmp_path, bytes_read):
-    tensors = {f"{index:02}": normal((512, 256), seed=index) for index in range(12)}
-    checkpoint = jaxq.load(write_folder(tmp_path, tensors))
-    with jax.default_device("cpu"):
-        for name in ("00", "05", "03"):
-            assert_same_bits(checkpoint[name], tensors[name])
-        assert sum(bytes_read) == 3 * tensors["00"].nbytes
-        jax.tree.map(assert_same_bits, dict(checkpoint), tensors)
-        assert sum(bytes_read) == 15 * tensors["00"].nbytes
-        started = [checkpoint[name] for name in ("00", "01", "02")]
-        assert_same_bits(pickle.loads(pickle.dumps(checkpoint))["02"], started[2])
 
 
 def test_windows_of_plain_tensors_and_bad_windows(tmp_path):
