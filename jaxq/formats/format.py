@@ -132,12 +132,12 @@ def format_with(element: np.dtype[Any], block: Any, scale_dtype: np.dtype[Any]) 
     return known or Format(name, *storage, "rceil" if scale_dtype == E8M0 else RULES[scale_dtype][0])
 
 
-def get_format(format: str | Format) -> Format:
+def get_format(name: str | Format) -> Format:
     """The format of that name. A `Format` is returned as it is."""
-    if isinstance(format, Format):
-        return format
-    if not isinstance(format, str):
-        raise TypeError(f"format is {format!r}; pass a name such as 'mxfp8', or a jaxq.Format")
-    if format not in FORMATS:
-        raise ValueError(f"unknown format {format!r}; use one of: {', '.join(FORMATS)}")
-    return FORMATS[format]
+    if isinstance(name, Format):
+        return name
+    if not isinstance(name, str):
+        raise TypeError(f"format is {name!r}; pass a name such as 'mxfp8', or a jaxq.Format")
+    if name not in FORMATS:
+        raise ValueError(f"unknown format {name!r}; use one of: {', '.join(FORMATS)}")
+    return FORMATS[name]
