@@ -46,10 +46,10 @@ test-latest: .venv-latest/ready
 test-h100: .venv-h100/ready
 	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q -n auto tests/h100
 
-# On a GPU. Only with this allocator does the sanitizer know where each array ends.
+# On a GPU. Only with this allocator does the sanitizer know where each array ends. It can crash if it follows subprocesses.
 test-memcheck: .venv/ready
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async compute-sanitizer --tool memcheck --padding 4096 --error-exitcode 1 \
-		--report-api-errors no .venv/bin/pytest -q tests/memcheck
+		--report-api-errors no --target-processes application-only .venv/bin/pytest -q tests/memcheck
 
 bench: .venv/ready
 	.venv/bin/python -m benchmarks
