@@ -15,6 +15,7 @@ from rich.markdown import Markdown
 
 from benchmarks import (
     bridge,
+    chart,
     checkpoint,
     convergence,
     decode,
@@ -62,9 +63,9 @@ def main(
         rows = [dataclasses.asdict(row) for row in SUITES[suite]()]
         results[suite] = {"machine": _machine(suite), "rows": rows}
         output.write_text(json.dumps(results, indent=1) + "\n")
-    page = report.render(results)
-    if "convergence" in results:
-        curves = [Curve(**row) for row in results["convergence"]["rows"] if "points" in row]
+    page, groups = report.render(results), report.groups_of(results)
+    chart.plot(groups, output.with_name("speed.png"))
+    if curves := [row for row in groups.get(convergence.LOSSES, ()) if isinstance(row, Curve)]:
         convergence.plot(curves, output.with_name("training.png"))
     output.with_suffix(".md").write_text(page)
     Console().print(Markdown(page))

@@ -118,12 +118,17 @@ TARGETS = {
 }
 
 
-def render(results: dict[str, Any]) -> str:
+def groups_of(results: dict[str, Any]) -> dict[str, list[Any]]:
     groups: dict[str, list[Any]] = {}
     for suite in results.values():
         for row in suite["rows"]:
             kind = Curve if "points" in row else Count if "value" in row else Row
             groups.setdefault(row["group"], []).append(kind(**row))
+    return groups
+
+
+def render(results: dict[str, Any]) -> str:
+    groups = groups_of(results)
     machines = _table(["suite", "measured on"], ([name, suite["machine"]] for name, suite in results.items()))
     sections = [_METHOD, machines, "## Targets\n"]
     sections.append(
