@@ -99,12 +99,26 @@ def advance(model: nn.Module) -> None:
 
 
 def export(model: nn.Module) -> dict[str, Any]:
-    """A trained model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in]."""
+    """A model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in].
+
+    A `RotatedLinear` has the fields of its `RotatedArray` instead.
+    """
     tensors: dict[str, Any] = (model := private.unwrapped(model)).state_dict()
     for name, layer in model.named_modules(remove_duplicate=False):
+        prefix = f"{name}.".lstrip(".")
         if isinstance(layer, TrainingLinear):
-            tensors[f"{name}.weight".lstrip(".")] = layer.quantized_weight()
-            tensors.pop(f"{name}.scaling".lstrip("."), None)
+            tensors[f"{prefix}weight"] = layer.quantized_weight()
+            tensors.pop(f"{prefix}scaling", None)
+        elif isinstance(layer, QuantizedLinear):
+            for key in layer.packed.state_dict(prefix=f"{prefix}packed."):
+                del tensors[key]
+            tensors[f"{prefix}weight"] = layer.packed()
+            if layer.act_scale is not None:
+                tensors[f"{prefix}input_scale"] = tensors.pop(f"{prefix}act_scale").view(torch.float32)
+        elif isinstance(layer, RotatedLinear):
+            tensors |= {prefix + field: part for field, part in layer.quantized_weight()._asdict().items()}
+        elif isinstance(layer, PackedWeight) and f"{prefix}codes" in tensors:
+            raise RuntimeError(f"{name!r} is packed outside a linear layer, which no dialect holds; use the state_dict")
     # NumPy keeps 64-bit buffers as they are.
     return {
         name: value.numpy(force=True)
@@ -137,7 +151,7 @@ def _layers(model: nn.Module, skip: Iterable[str]) -> dict[str, Any]:
     if not layers:
         raise RuntimeError(
             f"{type(model).__name__} holds no nn.Linear to convert outside skip={patterns}; "
-            "a lone layer needs an nn.Sequential"
+            "a lone layer needs an nn.Sequential, and a packed one cannot be converted again"
         )
     return layers
 

@@ -61,7 +61,9 @@ def quantize_rotated(
         raise RuntimeError(f"x is {_described(x)}; pass a tensor [..., D]")
     if rotation is None:
         rotation = _seeded(x.shape[-1], 0, x.device)
-    elif isinstance(rotation, Rotation) and isinstance(rotation.permutation, Tensor):
+    elif not isinstance(rotation, Rotation) or not all(isinstance(each, Tensor) for each in rotation):
+        raise RuntimeError(f"rotation is {_described(rotation)}; pass one of tensors, from torch_bridge.rotation")
+    else:
         refuse_out_of_range("permutation", rotation.permutation, 0, rotation.permutation.numel() - 1)
     codes, norms = _quantize(x, rotation, norm_weight=norm_weight, rms_eps=rms_eps, backend=backend)
     return RotatedArray(codes, norms, *rotation)
@@ -123,7 +125,7 @@ class RotatedLinear(nn.Module):
         for name, vector, length in (("bias", bias, self.out_features), ("norm_weight", norm_weight, self.in_features)):
             if vector is not None and (not isinstance(vector, Tensor) or vector.shape != (length,)):
                 raise RuntimeError(f"{name} is {_described(vector)}; pass None or a tensor [{length}]")
-        q = quantize_rotated(weight, rotation(self.in_features, seed, device=weight.device))
+        q = quantize_rotated(weight, rotation(self.in_features, seed, device=weight.device), rms_eps=rms_eps)
         # As integers, so that `model.half()` leaves the norms alone. An op's result may lie in larger storage.
         for name, part in q._replace(norms=q.norms.view(torch.int32))._asdict().items():
             self.register_buffer(name, part.clone())

@@ -18,15 +18,19 @@ _CPU_ALIGNMENT, _CUDA_ALIGNMENT = 64, 256  # What XLA's kernels may assume of a 
 def to_jax(t: torch.Tensor) -> jax.Array: ...
 @overload
 def to_jax(t: QTensor) -> jaxq.QArray: ...
-def to_jax(t: torch.Tensor | QTensor) -> jax.Array | jaxq.QArray:
+@overload
+def to_jax(t: jaxq.RotatedArray) -> jaxq.RotatedArray: ...
+def to_jax(t: torch.Tensor | QTensor | jaxq.RotatedArray) -> jax.Array | jaxq.QArray | jaxq.RotatedArray:
     """The same values in JAX, on the same device. Packed FP4 arrives as `uint8`.
 
     A contiguous, aligned tensor is shared, not copied, so leave it unchanged for as long as JAX uses it.
     """
     if isinstance(t, QTensor):
         return as_qarray(jax.tree.map(to_jax, t))
+    if isinstance(t, jaxq.RotatedArray):
+        return jax.tree.map(to_jax, t)
     if not isinstance(t, torch.Tensor):
-        raise TypeError(f"got a {type(t).__name__}; pass a torch.Tensor or a QTensor")
+        raise TypeError(f"got a {type(t).__name__}; pass a torch.Tensor, a QTensor or a RotatedArray")
     device, t = jax_device(t.device), _unpacked(plain(t))
     dtype = to_jax_dtype(t.dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
@@ -43,15 +47,19 @@ def to_jax(t: torch.Tensor | QTensor) -> jax.Array | jaxq.QArray:
 def to_torch(a: jax.Array) -> torch.Tensor: ...
 @overload
 def to_torch(a: jaxq.QArray) -> QTensor: ...
-def to_torch(a: jax.Array | jaxq.QArray) -> torch.Tensor | QTensor:
+@overload
+def to_torch(a: jaxq.RotatedArray) -> jaxq.RotatedArray: ...
+def to_torch(a: jax.Array | jaxq.QArray | jaxq.RotatedArray) -> torch.Tensor | QTensor | jaxq.RotatedArray:
     """The same values in torch, on the same device, once JAX has computed them.
 
     The memory is shared, not copied, so clone the tensor before writing to it if JAX still uses the array.
     """
     if isinstance(a, jaxq.QArray):
         return as_qtensor(jax.tree.map(to_torch, a))
+    if isinstance(a, jaxq.RotatedArray):
+        return jax.tree.map(to_torch, a)
     if not isinstance(a, jax.Array):
-        raise TypeError(f"got a {type(a).__name__}; pass a jax.Array or a QArray")
+        raise TypeError(f"got a {type(a).__name__}; pass a jax.Array, a QArray or a RotatedArray")
     if len(a.devices()) > 1:
         raise RuntimeError(
             f"the array lies on {len(a.devices())} devices, and a tensor on one; jax.device_put it on one first"

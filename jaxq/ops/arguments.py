@@ -151,6 +151,8 @@ def for_each_column(name: str, value: Any, width: int, dtypes: Sequence[DTypeLik
 
 
 def _require_array(name: str, value: Any) -> None:
+    if isinstance(value, RotatedArray):
+        raise TypeError(f"{name} is a RotatedArray; pass it to rotated_linear, or dequantize_rotated it first")
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
 

@@ -46,6 +46,13 @@ def save_quantized(model, folder, name, **options):
     return quantized
 
 
+@pytest.mark.parametrize("name", ["fp8_row", "mxfp4"])
+def test_a_packed_model_is_exported(name, tmp_path):
+    model = torch_bridge.quantize_model(llama(), name)
+    jaxq.save(torch_bridge.export(model), tmp_path, config=model.config)
+    torch.testing.assert_close(torch_bridge.load_model(tmp_path)(PROMPT).logits, model(PROMPT).logits)
+
+
 def in_transformers(folder, config=None):
     config = config or transformers.CompressedTensorsConfig(run_compressed=False)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -156,6 +163,8 @@ def test_load_model_uses_static_activation_scales(device, tmp_path):
     layer = torch_bridge.load_model(tmp_path, device=device, act_format="fp8").get_submodule(name)
     x = torch.ones(2, 128, dtype=torch.bfloat16, device=device)
     assert_same(layer(x), layer(100 * x))  # Both saturate.
+    exported = torch_bridge.export(layer)
+    assert (set(exported), exported["input_scale"]) == ({"weight", "input_scale"}, 2**-9)
 
 
 def test_gpt_oss_runs_packed_and_agrees_with_transformers(tmp_path, device):

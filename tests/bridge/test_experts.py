@@ -40,6 +40,8 @@ def test_a_layer_compiles_and_keeps_its_state(device):
     assert_same(torch.compile(experts, fullgraph=True, backend="eager")(*inputs), want)
     with pytest.raises(RuntimeError, match="were saved as"):
         layer(device, "mxfp8")[0].load_state_dict(experts.state_dict())
+    with pytest.raises(RuntimeError, match="'gate_up' is packed outside a linear layer"):
+        torch_bridge.export(experts)
 
 
 @pytest.mark.gpu

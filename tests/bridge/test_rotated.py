@@ -86,6 +86,15 @@ def test_rotate_model_converts_all_or_nothing():
     assert 0 < (model(x) - want).square().sum() < 0.03 * want.square().sum()
 
 
+def test_a_weight_crosses_to_jax_and_back():
+    layer = layer_on("cpu")
+    exported, want = torch_bridge.export(layer), layer.quantized_weight()
+    for q in (torch_bridge.to_jax(want), jaxq.RotatedArray(*(exported[field] for field in want._fields))):
+        for got, part in zip(torch_bridge.to_torch(q), want, strict=True):
+            assert_same(got, part)
+    assert torch_bridge.to_torch(jaxq.quantize_rotated(to_numpy(randn(3, 64)))).permutation.dtype == torch.int32
+
+
 W, (PERMUTATION, SIGNS) = torch.ones(8, 64), torch_bridge.rotation(64)
 
 
@@ -95,6 +104,9 @@ W, (PERMUTATION, SIGNS) = torch.ones(8, 64), torch_bridge.rotation(64)
         ("x is a list", lambda: torch_bridge.quantize_rotated([1.0, 2.0])),
         (r"x is a tensor \[\]", lambda: torch_bridge.quantize_rotated(W[0, 0])),
         ("permutation holds 64", lambda: torch_bridge.quantize_rotated(W, jaxq.Rotation(PERMUTATION + 1, SIGNS))),
+        ("from torch_bridge.rotation", lambda: torch_bridge.quantize_rotated(W, jaxq.Rotation.from_seed(64))),
+        ("to rotated_linear", lambda: torch_bridge.linear(W, torch_bridge.quantize_rotated(W))),
+        ("rms_eps is None", lambda: torch_bridge.RotatedLinear(W, norm_weight=W[0], rms_eps=None)),
         ("w is a Tensor", lambda: torch_bridge.rotated_linear(W, W)),
         ("bias is a bool", lambda: torch_bridge.RotatedLinear(W, True)),
         (r"bias is a tensor \[64\]", lambda: torch_bridge.RotatedLinear(W, W[0])),
