@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from jaxq import tile, training
-from jaxq.checkpoint.conversion import quantize_weights
+from jaxq.checkpoint.conversion import NOT_QUANTIZED, quantize_weights
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.experts import load_experts
 from jaxq.checkpoint.reader import Checkpoint, load
@@ -39,6 +39,7 @@ from jaxq.ops.swiglu_qdq import swiglu_qdq
 from jaxq.reference.variants import ExpertVariant, get_variant
 
 __all__ = [
+    "NOT_QUANTIZED",
     "Checkpoint",
     "CheckpointError",
     "Codebook",

@@ -64,7 +64,7 @@ def module_lines(module):
         elif inspect.isclass(value):
             yield from class_lines(name, value)
         else:
-            yield name + signature(value)
+            yield name + (signature(value) if callable(value) else "")
 
 
 def class_lines(name, cls):

@@ -61,7 +61,8 @@ def quantize_weights(
     Args:
         tensors: JAX or NumPy arrays by name.
         format: A name or a `Format`.
-        skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
+        skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them. To leave
+            more than the default, pass `[*jaxq.NOT_QUANTIZED, ...]`.
     """
     format, patterns = get_format(format), [skip] if isinstance(skip, str) else list(skip)
     group = (format.block[1] or 1) if format.block[0] == 1 else 1

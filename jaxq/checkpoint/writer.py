@@ -42,6 +42,8 @@ def save(
         max_shard_bytes: A shard is larger only if one weight is.
         companions: Files to copy in with the weights, such as the tokenizer's.
     """
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors is a {type(tensors).__name__}; pass a mapping from names to arrays")
     if dialect not in WRITERS:
         raise ValueError(f"unknown dialect {dialect!r}; jaxq writes: {', '.join(WRITERS)}")
     folder = Path(path).expanduser()

@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 import jaxq
-from jaxq.checkpoint.conversion import NOT_QUANTIZED, LazyMapping
+from jaxq.checkpoint.conversion import LazyMapping
 from jaxq.checkpoint.dialects import WRITERS
 from jaxq.checkpoint.entries import Packed
 from jaxq.checkpoint.location import COMPANIONS, CONFIG, MODELOPT_CONFIG
@@ -49,9 +49,12 @@ def convert(
         for name, entry in checkpoint.entries.items()
         if not (checkpoint.formats and name.endswith(_CALIBRATED))
     }
+    for pattern in skip or []:
+        if not any(jaxq.is_skipped(name.removesuffix(".weight"), pattern) for name in names):
+            raise UsageError(f"--skip {pattern!r} matches no module; give whole parts of one dotted name, or a glob")
     # Requantizing starts from the exact values.
     dense = LazyMapping(names, lambda name: checkpoint.dense(names[name], F32 if target else BF16)[1])
-    tensors = jaxq.quantize_weights(dense, target, skip=[*NOT_QUANTIZED, *(skip or [])]) if target else dense
+    tensors = jaxq.quantize_weights(dense, target, skip=[*jaxq.NOT_QUANTIZED, *(skip or [])]) if target else dense
     quantized = []
     with progress_bar("Converting", len(names)) as advance:
 

@@ -56,7 +56,8 @@ def evaluate(
                 f"{model} is measured as it is stored; --formats is for an unquantized model, without --reference"
             )
         chosen = {}
-    first, *stored = (quality.as_stored(each, language_model.load(each)) for each in checkpoints)
+    first = quality.as_stored(checkpoints[0], language_model.load(checkpoints[0]))
+    stored = [quality.as_stored(each, language_model.load(each), "unquantized") for each in checkpoints[1:]]
     windows = language_model.windows(checkpoints[0], first.model, sample, tokens, window)
     with progress_bar("Evaluating", (len(checkpoints) + len(chosen)) * len(windows)) as advance:
         others = stored or (quality.in_format(checkpoints[0], first.model, *each) for each in chosen.items())

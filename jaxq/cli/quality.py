@@ -40,9 +40,9 @@ class Candidate(NamedTuple):
     size_bytes: int
 
 
-def as_stored(checkpoint: jaxq.Checkpoint, model: Any) -> Candidate:
+def as_stored(checkpoint: jaxq.Checkpoint, model: Any, unquantized_name: str = "original") -> Candidate:
     return Candidate(
-        "+".join(each.name for each in checkpoint.formats) or "original",
+        "+".join(each.name for each in checkpoint.formats) or unquantized_name,
         model,
         sum(entry.nbytes for entry in checkpoint.entries.values()),
     )

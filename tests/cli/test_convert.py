@@ -66,6 +66,7 @@ def test_nothing_is_overwritten_without_the_flag(jaxq_command, source, tmp_path)
         ((source, "--format", "mxfp8", "--force"), "holds the source"),
         ((out, "--format", "fp8_e5m2", "--force"), "holds only"),
         ((out, "--format", "int4", "--force"), "unknown format"),
+        ((out, "--format", "mxfp8", "--force", "--skip", "a,b"), "matches no module"),
         ((out / "config.json", "--format", "fp8"), "names a file"),
     ]:
         status, _, errors = jaxq_command("convert", source, *arguments)

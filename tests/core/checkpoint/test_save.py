@@ -148,6 +148,7 @@ def test_fused_projections_get_one_global_scale_without_changing(tmp_path):
             "quantize_weights",
         ),
         (lambda: {"m": [1.0]}, {}, "m is a list"),
+        (lambda: [W], {}, "tensors is a list"),
         (dict, {"dialect": "gptq"}, "unknown dialect"),
     ],
 )
