@@ -6,19 +6,24 @@ CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
 SHARDED := tests/core/sharded tests/bridge/test_ddp.py
 APART := $(SHARDED) tests/manual tests/install
+IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
-.PHONY: demo test test-sharded test-model test-manual test-install lint test-latest test-h100 test-memcheck bench
+.PHONY: demo test test-slow test-sharded test-model test-manual test-install lint test-latest test-h100 test-memcheck bench
 
 demo: .venv/ready
 	.venv/bin/jaxq check
 	.venv/bin/jaxq eval $(MODEL)
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal -m 'not network' $(APART:%=--ignore=%)
+	$(IN_PARALLEL) -m 'not network$(if $(CUDA),, and not slow)' $(APART:%=--ignore=%)
+
+# The sweeps and training runs that `make test` leaves out on a CPU, to stay under ten minutes on two cores.
+test-slow: .venv/ready
+	$(IN_PARALLEL) -m slow $(APART:%=--ignore=%)
 
 # On eight CPU devices, and on two processes.
 test-sharded: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal $(SHARDED)
+	$(IN_PARALLEL) $(SHARDED)
 
 # The tests that download a small language model.
 test-model: .venv/ready

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -13,6 +14,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=8)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tracing allocates so much that Python would keep searching the frameworks' own objects for garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -68,6 +68,7 @@ def assert_all_same(got, want):
         assert_same(a, b)
 
 
+@pytest.mark.slow
 def test_opcheck_forward_and_backward_on_transposed_input(device):
     with Calls() as calls:
         with_gradient(every_op, *inputs(4, device))
@@ -95,6 +96,7 @@ def test_opcheck_with_gradients(device):
     torch.library.opcheck(torch.ops.jaxq.call, ([x, g], backward))
 
 
+@pytest.mark.slow
 def test_fullgraph_compiles_twice_for_any_number_of_rows(device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(every_op, fullgraph=True, backend=counter)
@@ -103,6 +105,7 @@ def test_fullgraph_compiles_twice_for_any_number_of_rows(device):
     assert counter.frame_count == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
 def test_a_model_through_inductor(options, device):
     model = torch_bridge.quantize_model(mlp(), "fp8_row", act_format="fp8_row").to(device)

@@ -97,6 +97,7 @@ def times_fp4(x, shards, name):
     return (torch.einsum("nbk,bk->nb", w, torch.tensor(x.astype(np.float64)).view(-1, 32)) * scales).sum(1).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["packed", "expanded"])
 def test_expert_slots_on_two_ranks(kind, shards, device):
     stats = dspark.LoadStats()

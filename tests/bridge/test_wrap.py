@@ -139,6 +139,7 @@ def test_a_constant_must_be_hashable():
         wrap(jnp.add)(torch.ones(2), jnp.ones(2))
 
 
+@pytest.mark.slow
 def test_importing_starts_no_back_end_and_a_forked_loader_still_works(device):
     program = f"""
 import os, torch, torch_bridge
@@ -156,6 +157,7 @@ except RuntimeError as error:
     assert run_python(program).split() == ["False", "False", "false", "45", "True"]
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_spares_a_second_process_its_compile(device, tmp_path):
     program = f"""
 import jax, torch, torch_bridge

@@ -10,6 +10,7 @@ from jaxq.cli import check
 pytestmark = pytest.mark.unoptimized
 
 
+@pytest.mark.slow
 def test_every_op_passes(jaxq_command, monkeypatch):
     # Those that its products need. Each takes seconds to compile.
     monkeypatch.setattr(jaxq, "format_names", lambda: ("fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "nvfp4"))

@@ -36,6 +36,7 @@ def test_swiglu_has_the_gradient_of_the_unrounded_function(backend):
     np.testing.assert_allclose(d_gate, up * sigmoid * (1 + gate * (1 - sigmoid)), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.unoptimized
 @every_backend
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ def test_e2m1_casts_of_every_pattern(dtype, backend):
     check(pairs, "mxfp4", backend, rule="floor")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_pattern_in_blocks(name, dtype, backend):
@@ -61,6 +62,7 @@ def test_f32_of_every_magnitude_with_partial_blocks(name, backend):
         check(np.ldexp(normal((2, 133, 202), F32, seed=abs(exponent)), exponent), name, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["floor", "ceil", "rceil", "even"])
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp8_e5m2", "mxfp4"])
 def test_e8m0_rules_beside_each_boundary(name, rule, backend):
@@ -69,6 +71,7 @@ def test_e8m0_rules_beside_each_boundary(name, rule, backend):
     check(x * F32([[-1, 0.3]]), name, backend, rule=rule)
 
 
+@pytest.mark.slow
 @given(
     name=st.sampled_from(NAMES),
     leading=st.lists(st.integers(1, 3), max_size=2),
@@ -81,6 +84,7 @@ def test_any_shape(backend, name, leading, rows, pairs, dtype, exponent):
     check(np.ldexp(normal((*leading, rows, 2 * pairs), F32), exponent).astype(dtype), name, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("fp8", (1,)), ("fp8_32x32", (77,)), ("nvfp4", (34,)), ("fp8_row", (3, 20001)), ("fp8", (300, 701))],

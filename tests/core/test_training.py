@@ -78,6 +78,7 @@ def test_tiny_gradients_keep_their_precision(recipe):
         assert_same_bits(tiny * 2.0**80, large)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "hadamard"), [("mxfp4", True), ("nvfp4", False)])
 def test_stochastic_gradients_are_unbiased(name, hadamard):
     (x, w, g), recipe = operands(8, 8, 32), training.get_recipe(name, stochastic=True, hadamard=hadamard)

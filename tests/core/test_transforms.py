@@ -40,6 +40,7 @@ def over_devices(function, out_specs=P("rows")):  # noqa: B008
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P("rows"), out_specs=out_specs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_vmap_shard_map_and_x64_change_nothing(name, backend):
     op = functools.partial(OPS[name], backend=backend)
@@ -51,6 +52,7 @@ def test_vmap_shard_map_and_x64_change_nothing(name, backend):
         assert_same_bits(op(x[0]), want[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear", "rotated_linear"])
 def test_mosaic_under_vmap(name):
     x, op = normal((2, 8, 256)), functools.partial(OPS[name], backend="mosaic")

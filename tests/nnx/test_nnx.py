@@ -44,6 +44,7 @@ def test_a_layer_stands_in_for_flaxs():
     assert_product(ours(X), exact_product(*rounded), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["fp8_delayed", jaxq.training.get_recipe("mxfp4", stochastic=True)], ids=["delayed", "keys"]
 )
@@ -157,6 +158,7 @@ def test_a_stack_of_layers():
         assert 0 < jnp.linalg.norm(through(X, convert(stack, "fp8")) - want) < 0.07 * jnp.linalg.norm(want)
 
 
+@pytest.mark.slow
 def test_a_tiny_transformer_learns_real_text():
     size = small_model.Size(layers=1, width=64, context=32, batch=8, steps=80)
     (_, plain), (_, fp8), (_, fp4) = (small_model.train(size, recipe) for recipe in (None, "fp8", "nvfp4"))
