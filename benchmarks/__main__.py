@@ -63,7 +63,8 @@ def main(
         rows = [dataclasses.asdict(row) for row in SUITES[suite]()]
         results[suite] = {"machine": _machine(suite), "rows": rows}
         output.write_text(json.dumps(results, indent=1) + "\n")
-    page, groups = report.render(results), report.groups_of(results)
+    groups = report.groups_of(results)
+    page = report.render(results, groups)
     chart.plot(groups, output.with_name("speed.png"))
     if curves := [row for row in groups.get(convergence.LOSSES, ()) if isinstance(row, Curve)]:
         convergence.plot(curves, output.with_name("training.png"))

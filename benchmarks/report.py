@@ -127,8 +127,7 @@ def groups_of(results: dict[str, Any]) -> dict[str, list[Any]]:
     return groups
 
 
-def render(results: dict[str, Any]) -> str:
-    groups = groups_of(results)
+def render(results: dict[str, Any], groups: dict[str, list[Any]]) -> str:
     machines = _table(["suite", "measured on"], ([name, suite["machine"]] for name, suite in results.items()))
     sections = [_METHOD, machines, "## Targets\n"]
     sections.append(
