@@ -49,13 +49,6 @@ def load(tensors, folder, kind, **window):
     return dspark.load_dense(shards, WKV, "cpu", kind, dspark.LoadStats(), **window)
 
 
-@pytest.fixture
-def full_precision_cublas():
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    yield
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
-
-
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
     """The official ones if NATIVE_1017_ROOT names their folder, and else a few tensors of their shapes and range."""
@@ -70,9 +63,9 @@ def shards(tmp_path_factory):
     return dspark.OfficialShards(files.write_folder(tmp_path_factory.mktemp("shards"), tensors, sharded=True))
 
 
-@pytest.mark.usefixtures("full_precision_cublas")
-@pytest.mark.parametrize("kind", ["fp8", "bf16"])
-def test_dense(kind, shards, device):
+@pytest.mark.parametrize(("kind", "cublas_may_sum_in_bf16"), [("fp8", True), ("bf16", True), ("bf16", False)])
+def test_dense(kind, cublas_may_sum_in_bf16, shards, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", cublas_may_sum_in_bf16)
     dense = dspark.load_dense(shards, WKV, device, kind, dspark.LoadStats())
     xq = dspark.act_qdq(randn(5, 5120, device=device, seed=3))
     codes = shards.get(f"{WKV}.weight").numpy().view(oracle.E4M3).astype(np.float64)

@@ -24,12 +24,16 @@ class NativeDense:
         kind: "fp8" for E4M3 codes as uint8, or "bf16" for their exact values.
         w: [N, K], with K a multiple of 128.
         sc: For "fp8", f32 scales [N / 32, K / 32].
-        backend: "triton" for jaxq's own product or, for "bf16" only, "cublas", which is its default on CUDA.
+        backend: "triton" for jaxq's own product or, for "bf16" only, "cublas", which is its default on CUDA. While
+            torch lets cuBLAS sum in bf16, a named "cublas" raises, and the default runs jaxq's product.
     """
+
+    _is_named = False  # For pickles without it.
 
     def __init__(self, name: str, kind: str, w: Tensor, sc: Tensor | None, backend: str | None = None) -> None:
         if kind not in ("fp8", "bf16"):
             raise ValueError(f"{name}: kind is {kind!r}; use 'fp8' or 'bf16'")
+        self._is_named = bool(backend)
         backend = backend or ("cublas" if kind == "bf16" and w.is_cuda else "triton")
         if backend != "triton" and (backend, kind) != ("cublas", "bf16"):
             raise ValueError(f"{name}: backend is {backend!r}; use 'triton' or, for bf16, 'cublas'")
@@ -51,12 +55,13 @@ class NativeDense:
         dtype, shape = torch.float32 if out_f32 else torch.bfloat16, (len(xq), len(self.w))
         if out is not None and (out.dtype, out.shape) != (dtype, shape):
             raise ValueError(f"{self.name}: out is {out.dtype} {list(out.shape)}, but must be {dtype} {list(shape)}")
-        if self.backend == "cublas" and torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
+        on_cublas = self.backend == "cublas" and not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        if self.backend == "cublas" and self._is_named and not on_cublas:
             raise RuntimeError(
                 f"{self.name}: cuBLAS may sum in bf16; "
                 "set torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False"
             )
-        y = xq @ self.w.T if self.backend == "cublas" and not out_f32 else ops.linear(xq, self._weight, out_dtype=dtype)
+        y = xq @ self.w.T if on_cublas and not out_f32 else ops.linear(xq, self._weight, out_dtype=dtype)
         return y if out is None else out.copy_(y)
 
 
