@@ -23,6 +23,11 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def unfolded(x: jax.Array) -> jax.Array:
+    """Hides a matrix from XLA's constant folder, which can bitcast a transposed one as if it were not transposed."""
+    return lax.optimization_barrier(x) if x.ndim > 1 and jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
 def bits_of(constant: float) -> np.int32:
     return np.float32(constant).view(np.int32)
 

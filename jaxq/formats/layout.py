@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxq.formats.bits import unfolded
+
 
 def swizzle_scales(scales: ArrayLike) -> jax.Array:
     """One-byte scales [..., rows, columns] to [..., bytes] in the 128x4 layout, padded with zero bytes."""
@@ -38,4 +40,4 @@ def _one_byte(scales: ArrayLike) -> jax.Array:
     scales = jnp.asarray(scales)
     if scales.dtype.itemsize != 1:
         raise TypeError(f"scales are {scales.dtype}; the 128x4 layout holds one-byte scales: E8M0, E4M3 or uint8")
-    return scales
+    return unfolded(scales)

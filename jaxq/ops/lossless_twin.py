@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxq.formats.bits import INFINITY, magnitude, to_bits
+from jaxq.formats.bits import INFINITY, magnitude, to_bits, unfolded
 from jaxq.formats.format import Format
 from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import QArray
@@ -22,7 +22,7 @@ def lossless_twin(
         be the original ones. With NaN or infinity it is False.
     """
     q = quantize(w, format, backend=backend)
-    return q, _equal(jnp.asarray(w), dequantize(q, backend=backend))
+    return q, _equal(unfolded(jnp.asarray(w)), dequantize(q, backend=backend))
 
 
 @jax.jit

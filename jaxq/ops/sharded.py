@@ -22,6 +22,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jaxq import private_jax
+from jaxq.formats.bits import unfolded
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names, count_of, names_of, refuse_cuts, shardings_of, spec_of
 
@@ -77,7 +78,7 @@ class Axes:
 
 def over_shards(body: Callable[..., Any], results: Any, **arguments: tuple[Any, Any]) -> Any:
     """`body(axes, *values)`, given each argument as `(value, labels)`. Labels are a string, or a pytree of them."""
-    values = tuple(value for value, _ in arguments.values())
+    values = jax.tree.map(unfolded, tuple(value for value, _ in arguments.values()))
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(values))
     vmapped = private_jax.vmapped_mesh_axes()
     if (mesh := next((each for each in meshes if set(each.explicit_axes) - vmapped), None)) is None:
