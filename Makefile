@@ -4,8 +4,9 @@ PYTHON_3_12 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
-SHARDED := tests/core/sharded tests/bridge/test_ddp.py
+SHARDED := tests/sharded tests/bridge/test_ddp.py
 APART := $(SHARDED) tests/manual tests/install
+WITHOUT_TORCH := $(addprefix tests/,checkpoint gpu ops releases runtime sharded training)
 IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 .PHONY: demo test test-slow test-sharded test-model test-manual test-install lint test-latest test-h100 test-memcheck bench
@@ -45,7 +46,7 @@ lint: .venv/ready
 
 # The tests that need no torch, on the newest jax.
 test-latest: .venv-latest/ready
-	JAX_PLATFORMS=cpu .venv-latest/bin/pytest -q -n auto --dist worksteal tests/core
+	JAX_PLATFORMS=cpu .venv-latest/bin/pytest -q -n auto --dist worksteal $(WITHOUT_TORCH)
 
 # Compiles every kernel for an H100. It needs no GPU.
 test-h100: .venv-h100/ready

@@ -9,10 +9,10 @@ from rich.progress import track
 
 import jaxq
 from benchmarks.clock import race
-from jaxq.kernels.device import device_for
-from jaxq.kernels.mosaic.packed import tiles
-from jaxq.kernels.mosaic.packed.linear import linear
-from jaxq.kernels.mosaic.tiling import Tiling
+from jaxq.gpu.mosaic.tiling import Tiling
+from jaxq.ops.matmul.mosaic.packed import tiles
+from jaxq.ops.matmul.mosaic.packed.linear import linear
+from jaxq.runtime.device import device_for
 
 _K, _WAVES, _ROUNDS = 4096, 4, 5
 

@@ -17,26 +17,13 @@ from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.formats.sharding import shard, shardings_of
 from jaxq.names import is_skipped
-from jaxq.ops.act_qdq import act_qdq
-from jaxq.ops.amax import amax
-from jaxq.ops.batched_linear import batched_linear
-from jaxq.ops.dequantize import dequantize
-from jaxq.ops.experts import Experts
-from jaxq.ops.explain import Explanation, explain
-from jaxq.ops.fake_quantize import fake_quantize
-from jaxq.ops.grouped_linear import grouped_linear
-from jaxq.ops.linear import linear
-from jaxq.ops.lossless_twin import lossless_twin
-from jaxq.ops.markov_logits import MarkovCache, markov_cache, markov_logits
-from jaxq.ops.moe import moe, moe_slots
-from jaxq.ops.moe_combine import moe_combine
-from jaxq.ops.quantize import quantize
-from jaxq.ops.rmsquant import rmsquant
-from jaxq.ops.rotated import dequantize_rotated, quantize_rotated
-from jaxq.ops.rotated_linear import rotated_linear
-from jaxq.ops.route import route
-from jaxq.ops.swiglu_qdq import swiglu_qdq
-from jaxq.reference.variants import ExpertVariant, get_variant
+from jaxq.ops.deepseek import MarkovCache, act_qdq, markov_cache, markov_logits, moe_combine, swiglu_qdq
+from jaxq.ops.experts import Experts, ExpertVariant, get_variant, moe, moe_slots, route
+from jaxq.ops.matmul import batched_linear, grouped_linear, linear
+from jaxq.ops.quantize import amax, dequantize, fake_quantize, lossless_twin, quantize
+from jaxq.ops.rotated import dequantize_rotated, quantize_rotated, rmsquant, rotated_linear
+from jaxq.runtime import pickles
+from jaxq.runtime.explain import Explanation, explain
 
 __all__ = [
     "NOT_QUANTIZED",
@@ -89,6 +76,8 @@ __all__ = [
     "training",
     "unswizzle_scales",
 ]
+
+pickles.publish("jaxq", "jaxq.training")
 
 
 def __getattr__(name: str) -> ModuleType:

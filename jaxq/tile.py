@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxq.formats import blocks
-from jaxq.formats.format import F32, Format, get_format
+from jaxq.formats.dtypes import F32
+from jaxq.formats.format import Format, get_format
 from jaxq.formats.primitives import PORTABLE, Primitives
 from jaxq.formats.qarray import QArray
 from jaxq.formats.scales import fixed_scale
-from jaxq.ops import arguments
+from jaxq.runtime import arguments
 
 __all__ = ["dequantize", "fake_quantize", "quantize"]
 
@@ -76,6 +77,6 @@ def _prepare(
 def _primitives(ptx: bool) -> Primitives:
     if not ptx:
         return PORTABLE
-    from jaxq.kernels.triton.ptx import PTX  # A JAX release may lack Pallas Triton.
+    from jaxq.gpu.triton.ptx import PTX  # A JAX release may lack Pallas Triton.
 
     return PTX

@@ -14,6 +14,7 @@ import pytest
 import typer.main
 
 from jaxq import cli
+from jaxq.runtime import pickles
 
 PINNED = pathlib.Path(__file__).with_name("public_names.txt")
 COMMAND = "the jaxq command"
@@ -89,7 +90,8 @@ def class_lines(name, cls):
 
 def members(cls):
     """Methods, properties, fields, and whatever is assigned to `self`."""
-    [definition] = ast.parse(inspect.getsource(cls)).body
+    source = inspect.getsource(importlib.import_module(pickles.defined_in.get(cls, cls.__module__)))
+    [definition] = (node for node in ast.parse(source).body if getattr(node, "name", None) == cls.__name__)
     for node in definition.body:
         match node:
             case ast.FunctionDef(name) | ast.AnnAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]):

@@ -5,17 +5,23 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ModuleNotFoundError("torch_bridge needs torch; install jaxq with its `torch` extra", name="torch")
 
+import torch
+
+from jaxq import Format
+from jaxq.runtime import pickles
 from torch_bridge import compat
-from torch_bridge.executable import SlowPathWarning
-from torch_bridge.experts import Experts, moe, moe_slots
-from torch_bridge.layers import PackedWeight, QuantizedLinear
-from torch_bridge.loading import load_model
-from torch_bridge.models import advance, export, linear_weight, quantize_model, rotate_model, train_model
+from torch_bridge.huggingface.loading import load_model
+from torch_bridge.nn.conversion import advance, export, linear_weight, quantize_model, rotate_model, train_model
+from torch_bridge.nn.experts import Experts
+from torch_bridge.nn.linear import PackedWeight, QuantizedLinear
+from torch_bridge.nn.rotated import RotatedLinear
+from torch_bridge.nn.training import TrainingLinear
 from torch_bridge.ops import (
     act_qdq,
     amax,
     batched_linear,
     dequantize,
+    dequantize_rotated,
     fake_quantize,
     from_parts,
     grouped_linear,
@@ -23,17 +29,21 @@ from torch_bridge.ops import (
     lossless_twin,
     markov_cache,
     markov_logits,
+    moe,
     moe_combine,
+    moe_slots,
     quantize,
+    quantize_rotated,
     rmsquant,
+    rotated_linear,
+    rotation,
     route,
     swiglu_qdq,
 )
-from torch_bridge.qtensor import QTensor
-from torch_bridge.rotated import RotatedLinear, dequantize_rotated, quantize_rotated, rotated_linear, rotation
-from torch_bridge.training import TrainingLinear
-from torch_bridge.transfer import to_jax, to_torch
-from torch_bridge.wrapper import wrap
+from torch_bridge.runtime.executable import SlowPathWarning
+from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.transfer import to_jax, to_torch
+from torch_bridge.runtime.wrapper import wrap
 
 __all__ = [
     "Experts",
@@ -77,3 +87,14 @@ __all__ = [
     "train_model",
     "wrap",
 ]
+
+pickles.publish("torch_bridge", "torch_bridge.compat.dspark")
+# `torch.load(weights_only=True)` goes by name, so allowing one of these classes would not allow its older pickles.
+torch.serialization.add_safe_globals(
+    [
+        (cls, name)
+        for cls in pickles.defined_in
+        if issubclass(cls, (tuple, torch.nn.Module, QTensor, Format))
+        for name in pickles.former_names(cls)
+    ]
+)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxq.checkpoint.fusion import fused_with
-from jaxq.formats.format import E4M3, WIDE_DTYPES, Format, get_format, largest
+from jaxq.formats.dtypes import E4M3, WIDE_DTYPES, largest
+from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.names import is_skipped
-from jaxq.ops.amax import amax
-from jaxq.ops.quantize import quantize
+from jaxq.ops.quantize import amax, quantize
 
 # Modules whose matrices are not linear layers' (embeddings) or are too sensitive to round (heads and routers).
 NOT_QUANTIZED = (

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxq.checkpoint.shards import Span, Stored
-from jaxq.formats.format import E8M0, F32, WIDE_DTYPES, Format
+from jaxq.formats.dtypes import E8M0, F32, WIDE_DTYPES
+from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
-from jaxq.kernels.device import home_of
+from jaxq.runtime.device import home_of
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _SMALLEST_DIVISOR = 2.0**-127  # Its reciprocal is finite.

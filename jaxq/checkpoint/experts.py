@@ -13,8 +13,8 @@ from jaxq.checkpoint.reader import Checkpoint
 from jaxq.checkpoint.shards import Span
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.sharding import names_of, spec_of
-from jaxq.ops.experts import Experts, stack
-from jaxq.reference.variants import VARIANTS, ExpertVariant, with_act_format
+from jaxq.ops.experts.variants import VARIANTS, ExpertVariant, with_act_format
+from jaxq.ops.experts.weights import Experts, stack
 
 _INTERLEAVED = (("gate_up_proj", "down_proj"), ("mlp1", "mlp2"))
 _SEPARATE = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # Gate, up and down.

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats.format import F32
+from jaxq.formats.dtypes import F32
 from jaxq.formats.qarray import QArray
 
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"))

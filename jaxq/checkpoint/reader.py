@@ -16,9 +16,9 @@ from jaxq.checkpoint.entries import Entry, Factor, Packed
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.location import CONFIG, MODELOPT_CONFIG, locate, read_json, without_quantization
 from jaxq.checkpoint.shards import Shards, Span, Stored
-from jaxq.formats.format import BF16, E8M0, FP8_DTYPES
+from jaxq.formats.dtypes import BF16, E8M0, FP8_DTYPES
 from jaxq.formats.sharding import shard_counts
-from jaxq.ops.dequantize import dequantize
+from jaxq.ops.quantize import dequantize
 
 Window = slice | Sequence[int] | None
 

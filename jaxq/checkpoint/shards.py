@@ -19,7 +19,7 @@ import safetensors
 
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.location import entry_point, read_index
-from jaxq.formats.format import BF16, E4M3, E5M2, E8M0
+from jaxq.formats.dtypes import BF16, E4M3, E5M2, E8M0
 
 Span = tuple[int, int]
 

@@ -16,7 +16,8 @@ from jaxq.checkpoint.entries import all_finite
 from jaxq.checkpoint.fusion import fused_with, share_global_scale
 from jaxq.checkpoint.location import CONFIG, INDEX, SINGLE, read_json, without_quantization
 from jaxq.checkpoint.staging import staged
-from jaxq.formats.format import F32, FP8_DTYPES, Format
+from jaxq.formats.dtypes import F32, FP8_DTYPES
+from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 
 Tensors = dict[str, np.ndarray]

@@ -12,7 +12,7 @@ from jaxq.checkpoint.dialects import WRITERS
 from jaxq.checkpoint.entries import Packed
 from jaxq.checkpoint.location import COMPANIONS, CONFIG, MODELOPT_CONFIG
 from jaxq.cli.console import UsageError, output, parse_format, progress_bar
-from jaxq.formats.format import BF16, F32
+from jaxq.formats.dtypes import BF16, F32
 
 _LARGEST_SHARD = 5 * 10**9
 _CALIBRATED = (".input_scale", ".k_scale", ".v_scale")  # They belong to the source's scheme.

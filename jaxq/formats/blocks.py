@@ -14,7 +14,8 @@ import numpy as np
 
 from jaxq.formats import nibbles, scales
 from jaxq.formats.bits import INFINITY, infinity_to_nan, magnitude
-from jaxq.formats.format import E2M1, E5M2, E8M0, Format
+from jaxq.formats.dtypes import E2M1, E5M2, E8M0
+from jaxq.formats.format import Format
 from jaxq.formats.minifloat import round_stochastically
 from jaxq.formats.primitives import Primitives
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxq.formats.format import F32
+from jaxq.formats.dtypes import F32
 
 _HALF = 8
 _CONVERGED = 1e-13

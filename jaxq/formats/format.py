@@ -7,22 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
-E5M2 = np.dtype(ml_dtypes.float8_e5m2)
-E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
-E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-BF16 = np.dtype(ml_dtypes.bfloat16)
-F16 = np.dtype(np.float16)
-F32 = np.dtype(np.float32)
+from jaxq.formats.dtypes import E2M1, E4M3, E5M2, E8M0, F32, FP8_DTYPES
 
-WIDE_DTYPES = (F32, F16, BF16)
-FP8_DTYPES = (E4M3, E5M2)
 RULES = {F32: ("amax",), E4M3: ("two_level",), E8M0: ("floor", "ceil", "rceil", "even")}
-
-
-def largest(dtype: np.dtype[Any]) -> float:
-    """The largest finite value of a floating-point type."""
-    return float(ml_dtypes.finfo(dtype).max)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ from jaxq.formats.bits import (
     shift_to_nearest_even,
     to_bits,
 )
-from jaxq.formats.format import BF16, E4M3, F32, largest
+from jaxq.formats.dtypes import BF16, E4M3, F32, largest
 
 
 def narrow(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:

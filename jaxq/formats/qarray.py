@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxq.formats.format import BF16, E8M0, F32, Format, get_format
+from jaxq.formats.dtypes import BF16, E8M0, F32
+from jaxq.formats.format import Format, get_format
 
 
 @jax.tree_util.register_dataclass
@@ -100,3 +101,6 @@ class QArray:
                 f"global_scale has shape {self.global_scale.shape}; "
                 f"it must be a scalar or match leading axes of {self.shape}"
             )
+
+
+Operand = jax.Array | QArray  # Of a product.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats.format import F32
+from jaxq.formats.dtypes import F32
 
 
 class Rotation(NamedTuple):

@@ -21,7 +21,8 @@ from jaxq.formats.bits import (
     nan_unless,
     to_bits,
 )
-from jaxq.formats.format import E4M3, E8M0, F32, Format, largest
+from jaxq.formats.dtypes import E4M3, E8M0, F32, largest
+from jaxq.formats.format import Format
 from jaxq.formats.primitives import Primitives
 
 _E8M0_NAN = 255

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.formats.bits import FRACTION, from_bits, to_bits
-from jaxq.formats.format import BF16, F32, Format
+from jaxq.formats.dtypes import BF16, F32
+from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import hadamard_transform
 from jaxq.formats.sharding import Names
-from jaxq.kernels.padding import pad_to, round_up
-from jaxq.ops.dequantize import dequantize
-from jaxq.ops.dispatch import Target
-from jaxq.ops.quantize import quantize_on
+from jaxq.ops.matmul import reference as matmul
+from jaxq.ops.quantize import reference as quantizers
+from jaxq.ops.quantize.api import dequantize, quantize_on
+from jaxq.runtime.dispatch import Target
+from jaxq.runtime.shapes import pad_to, round_up
 from jaxq.training.recipes import Recipe
 
 ROTATED = 32
@@ -26,7 +28,7 @@ def quantized_weight(target: Target, w: jax.Array, format: Format) -> QArray:
     """NVFP4's global scale is a power of two, which files hold exactly and fused projections can share."""
     target, scale = target.beside_a_product(), None
     if format.two_level:
-        scale = from_bits((to_bits(target.run("outer_scale", w, format=format)) + FRACTION) & ~FRACTION)
+        scale = from_bits((to_bits(target.run(quantizers.outer_scale, w, format=format)) + FRACTION) & ~FRACTION)
     return quantize_on(target, format, None, w, scale, None)
 
 
@@ -69,7 +71,7 @@ def _product(target: Target, x: QArray, w: QArray, bias: jax.Array | None, dtype
         w = dataclasses.replace(w, global_scale=x.global_scale * w.global_scale)
         x = dataclasses.replace(x, global_scale=None)
     values = dequantize(x, BF16 if x.global_scale is None else F32, backend=target.beside_a_product().backend)
-    return target.run("linear", values, w, bias, None, out_dtype=dtype, fast_accum=False)
+    return target.run(matmul.linear, values, w, bias, None, out_dtype=dtype, fast_accum=False)
 
 
 def _rotate(values: jax.Array) -> jax.Array:

@@ -12,8 +12,10 @@ from jaxq.formats.format import Format
 from jaxq.formats.primitives import PORTABLE
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names
-from jaxq.ops.dispatch import Target
-from jaxq.ops.sharded import shared_maximum
+from jaxq.ops.matmul import reference as matmul
+from jaxq.ops.quantize import reference as quantizers
+from jaxq.runtime.dispatch import Target
+from jaxq.runtime.partitioning import shared_maximum
 from jaxq.training.recipes import Recipe
 
 Formats = tuple[Format | None, Format | None]  # Of a matrix and of its transpose, or None for one that is not needed.
@@ -31,7 +33,7 @@ def forward(
     x_format, w_format = saved_formats(recipe)
     qx, saved_x, x_amax = cast(target, recipe, batch, x, (recipe.activation, x_format if wants[1] else None), given[0])
     qw, saved_w, w_amax = cast(target, recipe, (), w, (recipe.weight, w_format if wants[0] else None), given[1])
-    y = target.run("linear", qx, qw, bias, None, out_dtype=x.dtype, fast_accum=recipe.fast_accum)
+    y = target.run(matmul.linear, qx, qw, bias, None, out_dtype=x.dtype, fast_accum=recipe.fast_accum)
     return y, saved_x, saved_w, [x_amax, w_amax]
 
 
@@ -42,7 +44,7 @@ def backward(
     formats = recipe.gradient if w else None, recipe.gradient if x else None
     by_row, by_column, amax = cast(target, recipe, batch, g, formats, given)
     dx, dw = (
-        target.run("linear", left, right, None, None, out_dtype=dtype, fast_accum=False) if right else None
+        target.run(matmul.linear, left, right, None, None, out_dtype=dtype, fast_accum=False) if right else None
         for left, right, dtype in ((by_row, w, g.dtype), (by_column, x, w_dtype))
     )
     return dx, dw, amax
@@ -54,7 +56,7 @@ def cast(
     """x, whose rows are split over `batch`, is read once, and once more if its scales need that."""
     target = target.beside_a_product()
     outers = _outer_scales(target, recipe, batch, x, formats, None if given is None else given.reshape(1, 1))
-    *sides, amax = target.run("cast", x, outers, formats=formats, measures=given is not None)
+    *sides, amax = target.run(quantizers.cast, x, outers, formats=formats, measures=given is not None)
     first, second = (
         QArray(side[0], side[1] if outer is None else outer, None, format) if format else None
         for side, outer, format in zip(sides, outers, formats, strict=True)
@@ -65,15 +67,15 @@ def cast(
 def _outer_scales(target: Target, recipe: Recipe, batch: Names, x: jax.Array, formats: Formats, given: Any) -> Any:
     format = formats[0] or formats[1]
     if format and format.per_tensor and given is None:
-        given = shared_maximum(target.run("outer_scale", x, format=format), batch)
+        given = shared_maximum(target.run(quantizers.outer_scale, x, format=format), batch)
     elif format and given is not None and recipe.history:  # Until there is a history, x's own amax stands in.
-        own = shared_maximum(target.run("maxima", x, given)[1].max(keepdims=True, initial=0), batch)
+        own = shared_maximum(target.run(quantizers.maxima, x, given)[1].max(keepdims=True, initial=0), batch)
         given = jnp.where(given > 0, given, scales.f32_scale(own, format, PORTABLE))
     elif given is not None:
         given = scales.fixed_scale(given)
     maxima: tuple[Any, Any] = None, None
     if any(each and each.block == (1, None) for each in formats):
-        rows, columns = target.run("maxima", x, None)
+        rows, columns = target.run(quantizers.maxima, x, None)
         maxima = rows, shared_maximum(columns, batch)
 
     def outer(format: Format | None, amaxes: Any) -> jax.Array | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from jaxq.ops import arguments
+from jaxq.runtime import arguments
 from jaxq.training.passes import backward, forward
 from jaxq.training.recipes import Recipe, get_recipe
 from jaxq.training.state import recorded, scales_of

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.format import F32
+from jaxq.formats.dtypes import F32
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names
-from jaxq.ops import arguments
-from jaxq.ops.dispatch import Target, target_for
-from jaxq.ops.rows import as_rows
-from jaxq.ops.sharded import Axes, over_shards, shared_maximum, warn_of_auto_axes
+from jaxq.runtime import arguments
+from jaxq.runtime.dispatch import Target, target_for
+from jaxq.runtime.partitioning import Axes, over_shards, shared_maximum, warn_of_auto_axes
+from jaxq.runtime.shapes import as_rows
 from jaxq.training import emulated, fp8
 from jaxq.training.recipes import Recipe, get_recipe
 

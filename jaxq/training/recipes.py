@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from jaxq.formats.format import E8M0, F32, FORMATS, Format, get_format
+from jaxq.formats.dtypes import E8M0, F32
+from jaxq.formats.format import FORMATS, Format, get_format
 
 
 class Recipe(NamedTuple):

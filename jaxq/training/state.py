@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxq.formats import scales
 from jaxq.formats.bits import magnitude
-from jaxq.formats.format import F32
+from jaxq.formats.dtypes import F32
 from jaxq.formats.primitives import PORTABLE
 from jaxq.training.recipes import Recipe, get_recipe
 

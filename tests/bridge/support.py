@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from tests.support import assert_same_bits, rmsquant_inputs
-from torch_bridge.dtypes import to_jax_dtype
+from torch_bridge.runtime.dtypes import to_jax_dtype
 
 
 def randn(*shape, device="cpu", dtype=torch.bfloat16, seed=0):

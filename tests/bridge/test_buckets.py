@@ -11,9 +11,9 @@ import torch_bridge
 from tests import oracle
 from tests.bridge.support import assert_same, randn, rmsquant_tensors, to_numpy
 from tests.support import assert_product, exact_product
-from torch_bridge import buckets, runtime
-from torch_bridge.cache import Cache
 from torch_bridge.compat import fp8_mm, nvfp4
+from torch_bridge.runtime import buckets, plans
+from torch_bridge.runtime.cache import Cache
 
 pytestmark = pytest.mark.unoptimized
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.unoptimized
 @pytest.fixture(autouse=True)
 def fresh_caches(monkeypatch):
     for name in ("plans", "executables", "_exact_rows"):
-        monkeypatch.setattr(runtime, name, Cache(1000))
+        monkeypatch.setattr(plans, name, Cache(1000))
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_a_thousand_row_counts(device):
     want = x.abs().amax(1).cummax(0).values.float()
     for rows in random.Random(0).choices(range(1, 8193), k=1000):
         assert torch_bridge.amax(x[:rows]) == want[rows - 1]
-    assert len(runtime.executables) <= 22
+    assert len(plans.executables) <= 22
 
 
 @pytest.mark.usefixtures("always_padded")
@@ -79,7 +79,7 @@ def test_padding_changes_no_bit(device, monkeypatch):
     x, routes = x.view(3, 7, 256), randn(3, 7, device=device)
 
     def results():
-        runtime.plans, runtime._exact_rows = Cache(1000), Cache(1000)
+        plans.plans, plans._exact_rows = Cache(1000), Cache(1000)
         rounded = torch_bridge.fake_quantize(x, "nvfp4", tile=(8, 32), key=5)
         return rounded, torch_bridge.swiglu_qdq(x, x, routes), torch_bridge.rmsquant(x, *parameters)[0]
 
@@ -87,7 +87,7 @@ def test_padding_changes_no_bit(device, monkeypatch):
     monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
     for got, want in zip(results(), exact, strict=True):
         assert_same(got, want)
-    assert len(runtime.executables) == 6
+    assert len(plans.executables) == 6
 
 
 @pytest.mark.usefixtures("always_padded")
@@ -114,8 +114,8 @@ def test_padding_hides_no_mistake():
 
 
 def test_caches_are_bounded(device):
-    runtime.plans.capacity = runtime.executables.capacity = 2
+    plans.plans.capacity = plans.executables.capacity = 2
     double = torch_bridge.wrap(lambda x: jnp.multiply(x, 2))
     for size in (1, 2, 3, 4, 1):
         assert double(torch.ones(size, device=device)).tolist() == [2] * size
-    assert len(runtime.plans) == len(runtime.executables) == 2
+    assert len(plans.plans) == len(plans.executables) == 2

@@ -12,7 +12,7 @@ import transformers
 import jaxq
 import torch_bridge
 from tests.bridge.support import assert_same, from_numpy, to_numpy
-from tests.core.checkpoint import files
+from tests.checkpoint import files
 from tests.oracle import F32
 from tests.support import normal, run_python
 from torch_bridge.compat import dspark

@@ -14,9 +14,10 @@ import jaxq
 import torch_bridge
 from tests.bridge.support import assert_same, randn, rmsquant_tensors
 from tests.support import run_python
-from torch_bridge import buckets, runtime, wrap
-from torch_bridge.cache import Cache
-from torch_bridge.recording.steps import Slot
+from torch_bridge import wrap
+from torch_bridge.runtime import buckets, plans
+from torch_bridge.runtime.cache import Cache
+from torch_bridge.runtime.recording.steps import Slot
 
 pytestmark = pytest.mark.gpu
 
@@ -77,7 +78,7 @@ def test_rmsquant_in_a_graph(rows, exact_sizes, monkeypatch):
 
 
 def test_a_graph_outlives_the_caches(monkeypatch):
-    monkeypatch.setattr(runtime, "executables", Cache(1))
+    monkeypatch.setattr(plans, "executables", Cache(1))
     x = torch.ones(256, 256, device="cuda")
     graph, [y] = captured(wrap(lambda x: x * TABLE), x)
     wrap(lambda x: x - TABLE.T)(x)
@@ -134,7 +135,7 @@ def test_what_cannot_be_recorded_says_so_once_and_is_refused_in_a_capture():
 
 
 def test_a_recording_with_a_missed_pointer_is_not_trusted(monkeypatch):
-    from torch_bridge.recording import replay
+    from torch_bridge.runtime.recording import replay
 
     find_slots = replay.find_slots
     monkeypatch.setattr(

@@ -8,7 +8,7 @@ import torch
 
 from tests import oracle
 from tests.bridge.support import assert_same, from_numpy, randn, to_numpy
-from tests.core.checkpoint import files
+from tests.checkpoint import files
 from tests.support import normal
 from torch_bridge.compat import dspark
 

@@ -7,9 +7,9 @@ import torch
 from jax._src.lib import xla_client
 from torch.utils.flop_counter import FlopCounterMode
 
-from torch_bridge import private
-from torch_bridge.recording import marker
-from torch_bridge.recording.steps import Buffer, Slot, Unrecordable, check_program, find_slots, in_order
+from torch_bridge.runtime import private
+from torch_bridge.runtime.recording import marker
+from torch_bridge.runtime.recording.steps import Buffer, Slot, Unrecordable, check_program, find_slots, in_order
 
 
 def test_slots_are_the_words_that_point_into_buffers():

@@ -9,7 +9,7 @@ import transformers
 
 import jaxq
 from tests import oracle
-from tests.core.checkpoint import files
+from tests.checkpoint import files
 from tests.oracle import BF16
 from tests.real_layers import MODEL
 from tests.support import ROOT, assert_same_bits, assert_same_parts, normal

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import jaxq
-from torch_bridge.wrapper import define_op
+from torch_bridge.runtime.wrapper import define_op
 
 _BF16, _E4M3, _F32 = torch.bfloat16, torch.float8_e4m3fn, torch.float32
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import jaxq
-from torch_bridge.wrapper import define_op
+from torch_bridge.runtime.wrapper import define_op
 
 _NVFP4 = jaxq.get_format("nvfp4")
 _BY_ELEMENT = {

@@ -11,8 +11,8 @@ from torch import Tensor
 
 import jaxq
 from torch_bridge import ops
-from torch_bridge.qtensor import QTensor
-from torch_bridge.wrapper import define_op
+from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.wrapper import define_op
 
 _ROWS, _DEPTH, _MOST_GROUPS = 1024, 4096, 8
 _PATCHED = ("wo_a_bf16_small_batch", "wo_a_bf16_small_batch_mxfp8")

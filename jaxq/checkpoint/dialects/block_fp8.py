@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxq.checkpoint.entries import Entry, packed
 from jaxq.checkpoint.shards import Stored
-from jaxq.formats.format import E4M3, E8M0, F32, FORMATS, Format, format_with
+from jaxq.formats.dtypes import E4M3, E8M0, F32
+from jaxq.formats.format import FORMATS, Format, format_with
 from jaxq.formats.qarray import QArray
 
 # `weight_scale_inv` multiplies, despite its name. `weight_scale` is that of vLLM's per-tensor files.

@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxq.checkpoint.entries import Entry, Factor, packed, partner
 from jaxq.checkpoint.shards import Stored
-from jaxq.formats.format import E4M3, FORMATS
+from jaxq.formats.dtypes import E4M3
+from jaxq.formats.format import FORMATS
 
 # The formats that each `quant_algo` stores its weights in. None quantizes only the KV cache.
 _EVERY = ("fp8", "fp8_row", "fp8_128x128", "mxfp8", "nvfp4")

@@ -10,7 +10,7 @@ from torch import Tensor
 import jaxq
 from torch_bridge import ops
 from torch_bridge.compat.dspark.official import LoadStats, OfficialShards, refuse_extreme_scales
-from torch_bridge.qtensor import QTensor
+from torch_bridge.runtime.qtensor import QTensor
 
 _FORMAT = jaxq.get_format("fp8_32x32")
 _BLOCK = 32

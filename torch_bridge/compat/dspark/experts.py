@@ -10,8 +10,8 @@ from torch import Tensor
 import jaxq
 from torch_bridge import ops
 from torch_bridge.compat.dspark.official import LoadStats, OfficialShards, refuse_extreme_scales
-from torch_bridge.experts import Stacked, moe_slots
-from torch_bridge.qtensor import QTensor
+from torch_bridge.ops.experts import Stacked, moe_slots
+from torch_bridge.runtime.qtensor import QTensor
 
 _FORMAT, _VARIANT = jaxq.get_format("mxfp4"), jaxq.get_variant("deepseek_v41")
 _BLOCK = 32

@@ -1,0 +1,21 @@
+"""The scalar types, by their short names."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2 = np.dtype(ml_dtypes.float8_e5m2)
+E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+BF16 = np.dtype(ml_dtypes.bfloat16)
+F16 = np.dtype(np.float16)
+F32 = np.dtype(np.float32)
+WIDE_DTYPES = (F32, F16, BF16)
+FP8_DTYPES = (E4M3, E5M2)
+
+
+def largest(dtype: np.dtype[Any]) -> float:
+    """The largest finite value of a floating-point type."""
+    return float(ml_dtypes.finfo(dtype).max)

@@ -1,0 +1,18 @@
+"""The last step of every product, in the reference and in each kernel."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.formats.dtypes import FP8_DTYPES, largest
+
+
+def epilogue(sums: jax.Array, scale: jax.Array, bias: jax.Array | None, dtype: np.dtype[Any]) -> jax.Array:
+    """Scales, shifts and rounds f32 sums, here and in every matmul kernel."""
+    y = sums * scale if bias is None else sums * scale + bias
+    if dtype in FP8_DTYPES:  # Bare casts disagree: on overflow XLA's gives NaN, and Triton's makes infinity finite.
+        top = largest(dtype)
+        y = jnp.where(jnp.abs(y) < jnp.inf, jnp.clip(y, -top, top), jnp.nan)
+    return y.astype(dtype)

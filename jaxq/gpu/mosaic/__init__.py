@@ -1,0 +1,1 @@
+"""For kernels in Pallas Mosaic GPU, on Hopper."""

@@ -1,0 +1,1 @@
+"""For kernels in Pallas Triton."""

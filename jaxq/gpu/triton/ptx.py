@@ -1,0 +1,104 @@
+"""The tile primitives as NVIDIA instructions. They give the portable primitives' bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import triton as plgpu
+
+from jaxq.formats.bits import BIAS, FRACTION_BITS, bits_of, from_bits, to_bits
+from jaxq.formats.dtypes import BF16, F32, FP8_DTYPES, largest
+from jaxq.formats.primitives import PORTABLE, Primitives
+from jaxq.runtime.device import Device
+
+
+def _asm(code: str, *args: jax.Array) -> jax.Array:
+    args = tuple(jnp.broadcast_arrays(*args))
+    result = jax.ShapeDtypeStruct(args[0].shape, F32)
+    return plgpu.elementwise_inline_asm(
+        code, args=args, constraints="=f" + ",f" * len(args), pack=1, result_shape_dtypes=[result]
+    )[0]
+
+
+def on_registers(code: str, dtype: np.dtype[Any], *args: jax.Array) -> jax.Array:
+    """For narrow types, of which the result and each argument have as many values as fill a register."""
+    result = jax.ShapeDtypeStruct(args[0].shape, dtype)
+    return plgpu.elementwise_inline_asm(
+        code, args=args, constraints="=r" + ",r" * len(args), pack=4 // dtype.itemsize, result_shape_dtypes=[result]
+    )[0]
+
+
+def _clip(x: jax.Array, bound: float) -> jax.Array:
+    """To [-bound, bound] in one instruction, keeping NaN."""
+    return _asm(f"min.NaN.xorsign.abs.f32 $0, $1, 0f{bits_of(bound):08X};", x)
+
+
+def _narrow(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    # Triton's casts to FP8 saturate by themselves.
+    return (x if dtype in FP8_DTYPES else _clip(x, largest(dtype))).astype(dtype)
+
+
+def _divide_by_scale(x: jax.Array, scale: jax.Array, *, bounded: bool) -> jax.Array:
+    """The fast path of `div.rn.f32`, with the reciprocal taken once for each scale and not for each value."""
+    # With the divisor near 1 and the dividend bounded, no step overflows and the residual is exact.
+    exponent = jnp.clip(to_bits(scale) >> FRACTION_BITS, 1, 2 * BIAS - 1)
+    unit = from_bits((2 * BIAS - exponent) << FRACTION_BITS)
+    dividend, divisor = _clip(x * unit, 2.0**40) if bounded else x * unit, scale * unit
+    reciprocal = _asm(
+        """{ .reg .f32 r, e;
+        rcp.approx.ftz.f32 r, $1; neg.f32 e, $1; fma.rn.f32 e, e, r, 1.0; fma.rn.f32 $0, r, e, r; }""",
+        divisor,
+    )
+    # The residual is negated last, which keeps the sign of a zero.
+    return _asm(
+        """{ .reg .f32 q, e;
+        mul.rn.f32 q, $1, $3; neg.f32 e, $1; fma.rn.f32 e, q, $2, e; neg.f32 e, e; fma.rn.f32 $0, e, $3, q; }""",
+        dividend,
+        divisor,
+        reciprocal,
+    )
+
+
+def _line_of_magnitude(x: jax.Array, slope: float, offset: float) -> jax.Array:
+    """One instruction, which Triton would not fuse."""
+    constants = f"0f{bits_of(slope):08X}, 0f{bits_of(offset):08X}"
+    return _asm(f"{{ .reg .f32 size; abs.f32 size, $1; fma.rn.f32 $0, size, {constants}; }}", x)
+
+
+def decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
+    """The bf16 value of the nibble `shift` bits up in each byte, two values to an instruction.
+
+    One product puts a nibble's sign and its other bits in their places in a bf16, which is then 2**-126 of its value.
+    """
+    code = f"{{ .reg .b32 bytes, unit, zero; shr.b32 bytes, $2, {shift};"
+    code += "mov.b32 unit, 0x7E807E80; mov.b32 zero, 0x80008000;"
+    for out, selector in (("$0", "0x4140"), ("$1", "0x4342")):
+        code += f"""
+        prmt.b32 {out}, bytes, 0, {selector}; and.b32 {out}, {out}, 0x000F000F; mul.lo.u32 {out}, {out}, 0x1040;
+        and.b32 {out}, {out}, 0x81C081C0; fma.rn.bf16x2 {out}, {out}, unit, zero;"""
+    result = jax.ShapeDtypeStruct(packed.shape, BF16)
+    return plgpu.elementwise_inline_asm(
+        code + "}", args=[packed], constraints="=r,=r,r", pack=4, result_shape_dtypes=[result]
+    )[0]
+
+
+def exact_product(x: jax.Array, y: jax.Array) -> list[jax.Array]:
+    """Of bf16 values, as two that add up to it, the smaller first."""
+    high = on_registers("{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }", BF16, x, y)
+    code = "{ .reg .b32 negated; neg.bf16x2 negated, $3; fma.rn.bf16x2 $0, $1, $2, negated; }"
+    return [on_registers(code, BF16, x, y, high), high]
+
+
+PTX = Primitives(
+    widen=lambda x: x.astype(F32),
+    narrow=_narrow,
+    multiply=jnp.multiply,
+    divide=lambda x, y: _asm("div.rn.f32 $0, $1, $2;", x, y),
+    divide_by_scale=_divide_by_scale,
+    line_of_magnitude=_line_of_magnitude,
+)
+
+
+def primitives_for(device: Device) -> Primitives:
+    return PORTABLE if device.interprets else PTX

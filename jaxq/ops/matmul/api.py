@@ -1,0 +1,204 @@
+"""The products' public functions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq.formats.dtypes import F32, FP8_DTYPES, WIDE_DTYPES
+from jaxq.formats.epilogue import epilogue
+from jaxq.formats.format import Format, get_format
+from jaxq.formats.qarray import Operand, QArray
+from jaxq.ops.matmul import reference
+from jaxq.ops.matmul.gradient import smooth_linear
+from jaxq.ops.quantize.api import quantize_on
+from jaxq.runtime import arguments
+from jaxq.runtime.dispatch import Target, target_for
+from jaxq.runtime.gradients import straight_through
+from jaxq.runtime.groups import Groups
+from jaxq.runtime.partitioning import Axes, over_shards, warn_of_auto_axes
+
+
+def linear(
+    x: ArrayLike | QArray,
+    w: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    *,
+    act_format: str | Format | None = None,
+    act_scale: ArrayLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    fast_accum: bool = False,
+    backend: str | None = None,
+) -> jax.Array:
+    """`x @ w.T + bias`, summed in f32 and rounded once. It is differentiable in whichever are not QArrays.
+
+    Args:
+        x: [..., K], floating point or quantized.
+        w: [N, K], floating point or quantized.
+        bias: [N].
+        act_format: Quantizes x on the way in, with a straight-through gradient.
+        act_scale: A fixed scale for that, as `quantize` takes it.
+        out_dtype: f32, f16, bf16, E4M3 or E5M2; FP8 saturates. By default x's type, or bf16 for a QArray.
+        fast_accum: Lets Hopper's FP8 tensor cores keep the whole sum, in about 14 bits, and not add it into
+            f32 every 128 of K.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    x, w = arguments.operand("x", x), arguments.operand("w", w)
+    arguments.weight_for(x, w)
+    bias = arguments.bias_for(bias, w)
+    if act_format is not None:
+        if isinstance(x, QArray):
+            raise TypeError(f"x is already quantized to {x.format.name}; leave act_format out")
+        act_format = get_format(act_format)
+        x, act_scale = arguments.quantizable(x, act_format), arguments.scale("act_scale", act_scale, act_format)
+    elif act_scale is not None:
+        raise ValueError("act_scale is the scale for act_format; pass act_format too")
+    out_dtype = arguments.out_dtype_for(out_dtype, x, WIDE_DTYPES + FP8_DTYPES)
+    warn_of_auto_axes("linear", backend, w)
+    return linear_on(
+        target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def linear_on(
+    target: Target,
+    act_format: Format | None,
+    out_dtype: np.dtype[Any],
+    fast_accum: bool,
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    act_scale: jax.Array | None,
+    groups: Groups | None = None,
+) -> jax.Array:
+    """Any product that `reference.linear` knows."""
+    rounded_x = x
+    if act_format is not None:
+        rounded_x = quantize_on(target.beside_a_product("quantize"), act_format, None, x, act_scale, None)
+
+    def shard(axes: Axes, x: Operand, rounded_x: Operand, w: Operand, bias: Any, groups: Groups | None) -> jax.Array:
+        def product(bias: jax.Array | None, dtype: np.dtype[Any]) -> jax.Array:
+            frozen = lax.stop_gradient((rounded_x, w, bias))
+            y = target.run(reference.linear, *frozen, groups, out_dtype=dtype, fast_accum=fast_accum)
+            return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups))
+
+        if not axes("k"):
+            return product(bias, out_dtype)
+        total = axes.sum(product(axes.once(bias, "k"), F32), "k")
+        return straight_through(epilogue(total, jnp.float32(1), None, out_dtype), total)
+
+    rows, weight, result = (
+        ("_k", "_nk", "_n") if groups else ("*k", "nk", "*n") if w.ndim == 2 else ("*gk", "gnk", "*gn")
+    )
+    return over_shards(
+        shard,
+        result,
+        x=(x, rows),
+        rounded_x=(rounded_x, rows),
+        w=(w, weight),
+        bias=(bias, weight[:-1]),
+        groups=(groups, ""),
+    )
+
+
+def batched_linear(
+    x: ArrayLike,
+    w: ArrayLike | QArray,
+    *,
+    out_dtype: DTypeLike | None = None,
+    out_format: str | Format | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`y[..., g, :] = x[..., g, :] @ w[g].T`, summed in f32 and rounded once.
+
+    Args:
+        x: [..., G, D].
+        w: [G, R, D], floating point or quantized.
+        out_dtype: f32, f16 or bf16; by default x's.
+        out_format: Quantizes the rounded result, as [..., G * R], and returns that QArray.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    x = arguments.array("x", x, min_ndim=2)
+    w = arguments.operand("w", w)
+    if w.ndim != 3 or (w.shape[0], w.shape[2]) != x.shape[-2:]:
+        raise ValueError(f"x has shape {x.shape} and w {w.shape}, but they must be [..., G, D] and [G, R, D]")
+    out_dtype = arguments.out_dtype_for(out_dtype, x)
+    out_format = None if out_format is None else get_format(out_format)
+    if out_format and w.shape[0] * w.shape[1] % out_format.codes_per_byte:
+        raise ValueError(f"w has shape {w.shape}, but {out_format.name} packs two codes to a byte; make G * R even")
+    warn_of_auto_axes("batched_linear", backend, w)
+    return _batched_linear(target_for("batched_linear", backend, x, w), out_dtype, out_format, x, w)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _batched_linear(
+    target: Target, out_dtype: np.dtype[Any], out_format: Format | None, x: jax.Array, w: Operand
+) -> Operand:
+    y = linear_on(target, None, out_dtype, False, x, w, None, None)
+    if out_format is None:
+        return y
+    rows = y.reshape(*y.shape[:-2], w.shape[0] * w.shape[1])
+    return quantize_on(target.beside_a_product("quantize"), out_format, None, rows, None, None)
+
+
+def grouped_linear(
+    x: ArrayLike | QArray,
+    w: ArrayLike | QArray,
+    group_sizes: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    act_format: str | Format | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`x[i] @ w[e].T + bias[e]` for each row i of expert e, and zeros for the rows that are left over.
+
+    Args:
+        x: [M, K], sorted by expert; floating point, or quantized in blocks of one row.
+        w: [E, N, K], floating point or quantized.
+        group_sizes: [E] integers that add up to M or less. If they are traced, that cannot be checked: a negative size
+            then counts as zero, and groups are cut off at M.
+        bias: [E, N].
+        act_format: Quantizes x on the way in, with a straight-through gradient.
+        out_dtype: f32, f16 or bf16. By default x's type, or bf16 for a QArray.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    x, w = arguments.operand("x", x), arguments.operand("w", w)
+    if x.ndim != 2 or w.ndim != 3 or w.shape[2] != x.shape[1] or not w.shape[0]:
+        raise ValueError(
+            f"x has shape {x.shape} and w {w.shape}, but they must be [M, K] and [E, N, K], with E above 0"
+        )
+    sizes = arguments.integers("group_sizes", group_sizes, 0, x.shape[0])
+    arguments.shaped("group_sizes", sizes, w.shape[:1], "one for each expert")
+    if arguments.is_visible(group_sizes) and (total := np.asarray(group_sizes).sum()) > x.shape[0]:
+        raise ValueError(f"group_sizes add up to {total}, but x has only {x.shape[0]} rows")
+    bias = arguments.bias_for(bias, w)
+    if isinstance(x, QArray) and (act_format is not None or x.format.block[0] not in (1, None)):
+        raise ValueError(f"x is quantized to {x.format.name}; its blocks must be of one row, and act_format left out")
+    if act_format is not None:
+        act_format = arguments.row_local("act_format", get_format(act_format))
+        x = arguments.quantizable(x, act_format)
+    out_dtype = arguments.out_dtype_for(out_dtype, x)
+    warn_of_auto_axes("grouped_linear", backend, w)
+    return _grouped_linear(target_for("grouped_linear", backend, x, w), act_format, out_dtype, x, w, bias, sizes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _grouped_linear(
+    target: Target,
+    act_format: Format | None,
+    out_dtype: np.dtype[Any],
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    sizes: jax.Array,
+) -> jax.Array:
+    groups = Groups.of(sizes, x.shape[0])
+    y = linear_on(target, act_format, out_dtype, False, x, w, bias, None, groups)
+    has_expert = jnp.arange(len(y), dtype=jnp.int32)[:, None] < groups.tiles[2].max(initial=0)
+    return jnp.where(has_expert, y, jnp.zeros_like(y))

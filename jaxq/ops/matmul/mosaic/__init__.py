@@ -1,0 +1,20 @@
+"""The products in Mosaic GPU: FP8 by FP8 where scales can wait for the whole sum, and the packed kernel otherwise."""
+
+import jax
+
+from jaxq.formats.qarray import Operand
+from jaxq.ops.matmul import reference
+from jaxq.ops.matmul.mosaic import fp8
+from jaxq.ops.matmul.mosaic.packed import linear as packed
+from jaxq.runtime.groups import Groups
+from jaxq.runtime.kernel import Kernel
+
+_FP8 = Kernel(fp8.linear, fp8.cannot_run, fp8.is_slower)
+_PACKED = Kernel(packed.linear, packed.cannot_run)
+
+
+def _for_operands(x: Operand, w: Operand, _bias: jax.Array | None, groups: Groups | None) -> Kernel:
+    return _FP8 if fp8.fits(x, w, groups) else _PACKED
+
+
+KERNELS = {reference.linear: Kernel.chosen_by(_for_operands)}

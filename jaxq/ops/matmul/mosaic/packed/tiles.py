@@ -1,0 +1,76 @@
+"""Chooses the packed product's tile from a table of measured times, which `python -m benchmarks.tune` rewrites.
+
+How K is divided sets the order of the sum, so it depends on M, K and the format alone. A slice of w's rows then gives
+the bits of the whole product, whichever tile is chosen.
+"""
+
+import csv
+import dataclasses
+import functools
+from pathlib import Path
+
+from jax.experimental import pallas as pl
+
+from jaxq.formats.dtypes import E2M1, F32
+from jaxq.formats.format import Format
+from jaxq.gpu.mosaic.tiling import CHUNK, SLAB, Tiling, in_clusters
+from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS, TEAM_DEPTH
+from jaxq.ops.matmul.product import Product
+from jaxq.runtime.device import Device
+from jaxq.runtime.shapes import round_up
+
+# A row is a tile, and its time for a wave in us for each kind of product; blank where it does not fit a core.
+TABLE = Path(__file__).with_name("tiles.csv")
+
+
+def choose(product: Product, device: Device) -> Tiling:
+    (m, n, k), groups = product.sizes, product.groups
+    height = groups.height if groups else m
+    if device.interprets:
+        return Tiling(height if groups else SLAB, CHUNK, 1, 2 * CHUNK if height <= CHUNK or not groups else CHUNK)
+    # With groups, how many tiles there are is known only at run time. About this many experts are reached.
+    experts = len(product.w.values) // product.batch
+    likely = max(round(experts * (1 - (1 - 1 / experts) ** m)), pl.cdiv(m, height))
+
+    def waves(tile: Tiling) -> int:
+        down = likely if groups else pl.cdiv(m, tile.m)
+        return pl.cdiv(product.batch * down * pl.cdiv(n, tile.n), device.cores)
+
+    times = {
+        tile: time
+        for tile, time in _times("blocks" if product.x.format else _kind(product.w.format)).items()
+        if (product.x.format or _divides_k_as_it_must(tile, height, k, groups is not None))
+        and (groups is None or tile.m >= height)
+    }
+    tile = min(times, key=lambda tile: waves(tile) * times[tile])
+    if product.w.codebook:  # A piece of x is twice as long in int8.
+        tile = dataclasses.replace(tile, k=max(tile.k, CHUNK))
+    return in_clusters(tile, m, n, waves(tile), device) if tile.m > max(tile.n, SLAB) else tile
+
+
+def _divides_k_as_it_must(tile: Tiling, m: int, k: int, is_grouped: bool) -> bool:
+    if m <= MOST_ROWS:  # Two warpgroups on the same rows hide more latency, unless K is short or must be padded.
+        is_deep = m <= 16 and k > 4 * TEAM_DEPTH and round_up(k, 2 * TEAM_DEPTH) < 1.1 * k
+        return tile.m == max(8, pl.next_power_of_2(m)) and tile.k == TEAM_DEPTH * (1 + is_deep)
+    splits = 2 if m <= (SLAB if is_grouped else 4 * SLAB) else 1
+    return tile.m > MOST_ROWS and tile.splits == splits and (splits == 1 or tile.k == splits * CHUNK)
+
+
+def _kind(format: Format | None) -> str:
+    """The format in the table that costs about the same to decode."""
+    if format is None or format.element == E2M1:
+        return "nvfp4"
+    return "fp8_128x128" if format.scale_dtype == F32 and format.block[1] else "fp8_32x32"
+
+
+def tile_of(row: dict[str, str]) -> Tiling:
+    return Tiling(int(row["m"]), int(row["n"]), int(row["warpgroups"]), int(row["k"]))
+
+
+def read_table() -> list[dict[str, str]]:
+    return list(csv.DictReader(TABLE.read_text().splitlines()))
+
+
+@functools.cache
+def _times(kind: str) -> dict[Tiling, float]:
+    return {tile_of(row): float(row[kind]) for row in read_table() if row[kind]}

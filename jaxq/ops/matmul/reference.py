@@ -1,0 +1,111 @@
+"""The product `x @ w.T + bias`, summed in f32."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq.formats.dtypes import BF16, F32
+from jaxq.formats.epilogue import epilogue
+from jaxq.formats.minifloat import widen
+from jaxq.formats.qarray import Operand, QArray
+from jaxq.ops.quantize.reference import dequantize, parts
+from jaxq.runtime.groups import Groups
+
+
+def linear(
+    x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None, *, out_dtype: np.dtype[Any], fast_accum: bool
+) -> jax.Array:
+    """One of three products. A bias has w's shape, less K.
+
+    Single: [..., K] with [N, K] to [..., N].
+    Batched: [..., B, K] with [B, N, K] to [..., B, N].
+    Grouped: [M, K] with [E, N, K] or [E, B, N, K] to [M, N] or [M, B, N]. Kernels leave other rows unwritten.
+    """
+    del fast_accum  # It allows a less accurate sum, and does not ask for one.
+    return extend(functools.partial(_single, out_dtype=out_dtype), x, w, bias, groups)
+
+
+def result_shape(x: Operand, w: Operand, groups: Groups | None) -> tuple[int, ...]:
+    return *x.shape[:-1], *(w.shape[1:-1] if groups else w.shape[-2:-1])
+
+
+def extend(
+    single: Callable[..., jax.Array], x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
+) -> jax.Array:
+    def batched(x: Operand, w: Operand, bias: jax.Array | None) -> jax.Array:
+        if w.ndim == 2:
+            return single(x, w, bias)
+        # A scale for the whole stack becomes one for each member.
+        members = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (w.shape[0], *leaf.shape[1:])), w)
+        return jax.vmap(single, (None if groups else -2, 0, 0), -2)(x, members, bias)
+
+    return by_tile(batched, x, (w, bias), groups) if groups else batched(x, w, bias)
+
+
+def _single(x: Operand, w: Operand, bias: jax.Array | None, *, out_dtype: np.dtype[Any]) -> jax.Array:
+    (x_values, x_scale), (w_values, w_scale) = _factor(x), _factor(w)
+    if x_values.dtype != w_values.dtype:
+        x_values, w_values = widen(x_values), widen(w_values)
+    leading = tuple(range(x.ndim - 1))
+    scale = x_scale * jnp.expand_dims(w_scale[:, 0], leading)
+    bias = None if bias is None else jnp.expand_dims(widen(bias), leading)
+    # On a CPU, XLA lacks a bf16 dot for some layouts.
+    sums = lax.platform_dependent(x_values, w_values, cpu=lambda x, w: dot(widen(x), widen(w)), default=dot)
+    # Without the barrier, XLA would hand a consumer that widens the result its unrounded value.
+    return lax.optimization_barrier(epilogue(sums, scale, bias, out_dtype))
+
+
+def scales_after_sum(operand: Operand) -> bool:
+    """Whether this is FP8 whose scale is the same all along K, so that a product can apply it last."""
+    return isinstance(operand, QArray) and operand.format.block[1] is None
+
+
+def dot(x: jax.Array, w: jax.Array) -> jax.Array:
+    return lax.dot_general(
+        x, w, (((x.ndim - 1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST, preferred_element_type=F32
+    )
+
+
+def decode(q: QArray) -> jax.Array:
+    return dequantize(*parts(lax.stop_gradient(q)), format=q.format, dtype=F32).reshape(q.shape)
+
+
+def _factor(operand: Operand) -> tuple[jax.Array, jax.Array]:
+    """Values to multiply, and the scale that is left to apply to each row."""
+    if isinstance(operand, QArray) and scales_after_sum(operand):
+        return widen(operand.codes).astype(BF16), operand.scales  # Exact, and not XLA's FP8 dot, which sums coarsely.
+    return decode(operand) if isinstance(operand, QArray) else operand, jnp.ones((1,) * operand.ndim, F32)
+
+
+def by_tile(product: Callable[..., jax.Array], x: Any, stacked: Any, groups: Groups) -> jax.Array:
+    """`product(a tile's rows of x, *its expert's members of stacked)` for each tile; zeros for rows in none.
+
+    Only one expert is ever decoded, in the backward pass too. Spare tiles are computed and dropped, since a branch on
+    data could not be captured in a CUDA graph.
+    """
+    rows = x.shape[0]
+
+    def take(tree: Any, length: int, index: jax.Array) -> Any:
+        def leaf(each: jax.Array) -> jax.Array:
+            if each.ndim and len(each) == length:
+                return each.at[index].get(mode="fill", fill_value=0)
+            return each[0] if each.ndim > index.ndim == 0 else each  # A scale that all share.
+
+        return jax.tree.map(leaf, tree)
+
+    @jax.checkpoint
+    def tile_values(expert: jax.Array, index: jax.Array) -> jax.Array:
+        return product(take(x, rows, index), *take(stacked, stacked[0].shape[0], expert))
+
+    if not rows:
+        return product(x, *take(stacked, stacked[0].shape[0], jnp.int32(0)))
+    experts, tops, ends = groups.tiles
+    index = tops[:, None] + jnp.arange(groups.height, dtype=jnp.int32)[None, :]
+    index = jnp.where(index < ends[:, None], index, rows)
+    values = lax.map(lambda tile: tile_values(*tile), (experts, index))
+    return jnp.zeros((rows, *values.shape[2:]), values.dtype).at[index].set(values, mode="drop")

@@ -1,0 +1,7 @@
+"""The products in Pallas Triton."""
+
+from jaxq.ops.matmul import reference
+from jaxq.ops.matmul.triton import matmul
+from jaxq.runtime.kernel import Kernel
+
+KERNELS = {reference.linear: Kernel(matmul.linear, matmul.cannot_run)}

@@ -1,0 +1,10 @@
+"""Rotated rows in Mosaic GPU."""
+
+from jaxq.ops.rotated import reference
+from jaxq.ops.rotated.mosaic import matmul, rmsquant
+from jaxq.runtime.kernel import Kernel
+
+KERNELS = {
+    reference.rmsquant: Kernel(rmsquant.rmsquant, rmsquant.cannot_run),
+    reference.codebook_linear: Kernel(matmul.codebook_linear, matmul.cannot_run),
+}

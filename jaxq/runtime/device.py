@@ -1,0 +1,62 @@
+"""What a kernel needs to know of the device that it will run on."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import jax
+
+HOPPER = (9, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """`capability` is NVIDIA's compute capability, or None for any other maker's device."""
+
+    name: str
+    capability: tuple[int, ...] | None = None
+    cores: int = 2  # The interpreter's: enough to share out tiles.
+
+    @property
+    def interprets(self) -> bool:
+        return self.name == "cpu"
+
+    @property
+    def runs_mosaic_ptx(self) -> bool:
+        """Or interprets what stands in for it."""
+        return self.interprets or jax.__version_info__ >= (0, 11)
+
+    def cannot_run_mosaic(self) -> str | None:
+        if not self.interprets:
+            return None if self.capability == HOPPER else f"needs a Hopper GPU, not {self.name}"
+        if math.prod(jax.sharding.get_abstract_mesh().axis_sizes) > 1:
+            return "cannot be interpreted on several CPU devices at once"
+        return None
+
+    def cannot_run_triton(self) -> str | None:
+        if not self.interprets and (self.capability is None or self.capability < (8, 9)):
+            return f"needs an NVIDIA GPU with FP8 (compute capability 8.9 or later), not {self.name}"
+        return None
+
+
+CPU = Device("cpu")
+
+
+def home_of(*arrays: Any) -> Any:
+    """The JAX device to which these arrays are committed, else the default one."""
+    concrete = [a for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)]
+    device = next((next(iter(a.devices())) for a in concrete if a.committed), jax.default_device.value)
+    return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
+
+
+def device_for(*arrays: Any) -> Device:
+    """The device on which an op on these arrays runs, or for which it is being compiled ahead of time."""
+    device = home_of(*arrays)
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is not None and abstract.device_kind != device.device_kind:
+        is_hopper = re.search(r"\bG?H[12]00\b", abstract.device_kind)
+        return Device(abstract.device_kind, HOPPER, abstract.num_cores) if is_hopper else Device(abstract.device_kind)
+    if not device.device_kind.startswith("NVIDIA"):
+        return Device(device.device_kind)
+    return Device(device.device_kind, tuple(map(int, device.compute_capability.split("."))), device.core_count)

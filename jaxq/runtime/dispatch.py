@@ -1,0 +1,127 @@
+"""Chooses the back end of an op, and calls it."""
+
+import dataclasses
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable, Mapping
+from typing import ParamSpec, TypeVar
+
+import jax
+
+from jaxq.formats.typing import PyTree
+from jaxq.runtime import private_jax
+from jaxq.runtime.call import call_kernel
+from jaxq.runtime.device import CPU, Device, device_for
+from jaxq.runtime.kernel import Kernel
+
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
+Reference = Callable[..., object]
+
+# Fastest first, each with why it cannot run on a device.
+PALLAS_BACKENDS = {"mosaic": Device.cannot_run_mosaic, "triton": Device.cannot_run_triton}
+BACKENDS = (*PALLAS_BACKENDS, "xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The back end of one call, and why each faster one was passed over."""
+
+    op: str
+    backend: str
+    device: str
+    interpreted: bool
+    passed_over: dict[str, str]
+
+
+# Holds a function that is told each Choice. It is part of jit's cache key, so a new listener sees cached functions too.
+listener = jax.make_user_context(None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a caller asked for, and where. It is a static argument of the op's jitted body."""
+
+    op: str
+    backend: str | None
+    device: Device
+
+    def run(self, reference: Callable[Args, Result], *args: Args.args, **options: Args.kwargs) -> Result:
+        """Calls a function of an op family's `reference.py`, or the kernel that stands in for it."""
+        backend, passed_over = self._choose(reference, args, options)
+        if listener.value is not None:
+            listener.value(
+                Choice(self.op, backend, self.device.name, backend != "xla" and self.device.interprets, passed_over)
+            )
+        if backend == "xla":
+            return reference(*args, **options)
+        definition = functools.partial(reference, **options)
+        kernel = functools.partial(_kernels_beside(reference, backend)[reference].run, **options)
+        # A tracer does not tell where it lives: in a process with a GPU, this may yet be compiled for the CPU.
+        on_cpu = definition if self.backend is None else functools.partial(kernel, device=CPU)
+        partitioned = functools.partial(self._without_kernel, definition)
+        return call_kernel(functools.partial(kernel, device=self.device), on_cpu, partitioned, *args)
+
+    def beside_a_product(self, op: str | None = None) -> "Target":
+        """For another step of the same call. Mosaic has no kernel for it, and leaves it to whichever is fastest."""
+        return Target(op or self.op, None if self.backend == "mosaic" else self.backend, self.device)
+
+    def _without_kernel(self, definition: Callable[..., Result], *args: PyTree) -> Result:
+        """XLA cannot split a kernel, and would gather its operands on every device."""
+        problem = f"{self.op}: a kernel cannot be split over a mesh's Auto axes"
+        fix = "use Explicit axes or shard_map, or pass backend='xla'"
+        if self.backend is not None:
+            raise ValueError(f"{problem}; {fix}")
+        warnings.warn(f"{problem}, so the slower XLA back end runs; {fix}", stacklevel=1)
+        return definition(*args)
+
+    def _choose(
+        self, reference: Reference, args: tuple[PyTree, ...], options: dict[str, object]
+    ) -> tuple[str, dict[str, str]]:
+        if any(leaf.size == 0 for leaf in jax.tree.leaves(args)):
+            return "xla", dict.fromkeys(PALLAS_BACKENDS, "has nothing to launch for an empty array")
+        passed_over = {}
+        for backend in PALLAS_BACKENDS:
+            if self.backend not in (None, backend):
+                passed_over[backend] = f"is ruled out by backend={self.backend!r}"
+            elif (objection := self._objection(backend, reference, args, options)) is None:
+                return backend, passed_over
+            elif self.backend is None:
+                passed_over[backend] = objection
+            else:
+                raise ValueError(
+                    f"{self.op}: backend={backend!r} {objection}; pass backend=None to use one that can run it"
+                )
+        return "xla", passed_over
+
+    def _objection(
+        self, backend: str, reference: Reference, args: tuple[PyTree, ...], options: dict[str, object]
+    ) -> str | None:
+        if self.device.interprets and self.backend is None:
+            return "would only be interpreted on a CPU"
+        if private_jax.vmapped_mesh_axes():
+            return "cannot run under a vmap whose batch is split between devices, which a leading axis can be"
+        try:
+            kernel = _kernels_beside(reference, backend).get(reference)
+        except ImportError as error:
+            return f"cannot be imported with jax {jax.__version__} ({error})"
+        if kernel is None:
+            return "has no kernel for this op"
+        return (
+            PALLAS_BACKENDS[backend](self.device)
+            or kernel.cannot_run(*args, **options, device=self.device)
+            or (None if self.backend else kernel.is_slower(*args, **options))
+        )
+
+
+def target_for(op: str, backend: str | None, *arrays: PyTree) -> Target:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; use None for the fastest, or one of: {', '.join(BACKENDS)}")
+    return Target(op, backend, device_for(*arrays))
+
+
+def _kernels_beside(reference: Reference, backend: str) -> Mapping[Reference, Kernel]:
+    """Those of its op family. They are imported on first use, since a JAX release may lack a Pallas back end."""
+    module = f"{reference.__module__.removesuffix('.reference')}.{backend}"
+    return importlib.import_module(module).KERNELS if importlib.util.find_spec(module) else {}

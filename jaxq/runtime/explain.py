@@ -1,0 +1,54 @@
+"""`explain`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.runtime.device import home_of
+from jaxq.runtime.dispatch import Choice, listener
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The distinct choices, in the order in which they were made. It prints as a report."""
+
+    choices: tuple[Choice, ...]
+
+    def __repr__(self) -> str:
+        lines = []
+        for choice in self.choices:
+            lines.append(
+                f"{choice.op}: {choice.backend} on {choice.device}{', interpreted' if choice.interpreted else ''}"
+            )
+            lines += [f"  {backend} {reason}" for backend, reason in choice.passed_over.items()]
+        return "\n".join(lines) or "no jaxq op is called"
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Which kernel each op in `fn(*args, **kwargs)` would run, and why not a faster one. Nothing is computed.
+
+    Arrays may be given as `jax.ShapeDtypeStruct`s. Other arguments, such as a format's name, reach `fn` as they are.
+    """
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    arrays = {
+        index: leaf
+        for index, leaf in enumerate(leaves)
+        if isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    }
+
+    def call(traced: dict[int, jax.Array]) -> None:
+        args, kwargs = jax.tree.unflatten(structure, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
+        fn(*args, **kwargs)
+
+    choices: list[Choice] = []
+
+    def record(choice: Choice) -> None:
+        if choice not in choices:
+            choices.append(choice)
+
+    with listener(record), jax.default_device(home_of(arrays)):
+        jax.eval_shape(call, arrays)
+    return Explanation(tuple(choices))

@@ -1,0 +1,78 @@
+"""Stores small objects as a user would. With a release on the path: `python store.py FOLDER`."""
+
+import functools
+import pathlib
+import pickle
+import sys
+
+import jax
+import jax.numpy as jnp
+import torch
+from flax import nnx
+
+import jaxq
+import torch_bridge
+
+
+def jax_objects():
+    x, gate, down = (jax.random.normal(jax.random.key(0), shape) for shape in ((2, 32), (2, 32, 32), (2, 32, 32)))
+    q, rotated = jaxq.quantize(x, "nvfp4"), jaxq.quantize_rotated(x)
+    gate, down = jaxq.quantize(gate, "mxfp4"), jaxq.quantize(down, "fp8_row")
+    experts = jaxq.Experts(gate, gate, down, variant="gpt_oss")
+    routing = jnp.int32([[0, 1], [1, -1]]), jnp.ones((2, 2))
+    return {
+        "x": x,
+        "routing": routing,
+        "qarray": (q, jaxq.dequantize(q)),
+        "rotated": (rotated, jaxq.dequantize_rotated(rotated)),
+        "experts": (experts, jaxq.moe(x, experts, *routing)),
+        "others": [
+            jaxq.markov_cache(x, x, [1]),
+            jaxq.explain(jaxq.amax, x),
+            jaxq.lloyd_max(32),
+            rotated.rotation,
+            jaxq.training.get_recipe("fp8_delayed"),
+            jaxq.training.forward(x, x)[1],
+        ],
+        "functions": functions_of(jaxq, jaxq.training, jaxq.tile),
+    }
+
+
+def nnx_objects():
+    rngs, x = nnx.Rngs(0), jnp.ones((1, 32))
+    packed = jaxq.nnx.quantize_model(nnx.Sequential(nnx.Linear(32, 32, rngs=rngs)), "mxfp8")
+    model = nnx.Sequential(packed, jaxq.nnx.RotatedLinear(nnx.Linear(32, 4, rngs=rngs)))
+    return {"model": (model, x, model(x))}
+
+
+def torch_objects():
+    torch.manual_seed(0)
+    layers, x = functools.partial(torch.nn.Linear, 32, 32), torch.randn(2, 32)
+    model = torch.nn.Sequential(
+        torch_bridge.quantize_model(torch.nn.Sequential(layers()), "nvfp4", act_format="fp8_row"),
+        torch_bridge.rotate_model(torch.nn.Sequential(layers())),
+        torch_bridge.train_model(torch.nn.Sequential(layers()), "fp8_delayed"),
+    )
+    q = torch_bridge.quantize(torch.randn(2, 32, 32), "mxfp4")
+    experts, routing = torch_bridge.Experts(q, q, q), (torch.tensor([[0], [1]]), torch.ones(2, 1))
+    return {
+        "model": (model, (x,), model(x).detach()),
+        "experts": (experts, (x, *routing), experts(x, *routing)),
+        "qtensor": (q, torch_bridge.dequantize(q)),
+        "stacked": experts.stacked(),
+        "functions": functions_of(torch_bridge),
+    }
+
+
+def functions_of(*modules):
+    """A model may hold one as an attribute."""
+    named = {(module.__name__, name): getattr(module, name) for module in modules for name in module.__all__}
+    return {key: value for key, value in named.items() if callable(value)}
+
+
+if __name__ == "__main__":
+    folder = pathlib.Path(sys.argv[1])
+    (folder / "jax.pickle").write_bytes(pickle.dumps(jax_objects()))
+    (folder / "nnx.pickle").write_bytes(pickle.dumps(nnx_objects()))
+    torch.save(torch_objects(), folder / "torch.pt")
+    torch.save(torch_bridge.quantize_rotated(torch.eye(32)), folder / "rotated.pt")

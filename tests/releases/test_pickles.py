@@ -1,0 +1,70 @@
+"""What users stored with a release still opens. Each folder here holds what `store.py` wrote with that commit."""
+
+import importlib
+import pathlib
+import pickle
+
+import numpy as np
+import pytest
+
+import jaxq
+from tests.support import assert_same_bits, run_python
+
+FOLDER = pathlib.Path(__file__).with_name("bf41fc1")
+
+
+def assert_same_functions(functions):
+    assert {key: getattr(importlib.import_module(key[0]), key[1]) for key in functions} == functions
+
+
+@pytest.mark.unoptimized
+def test_jax_objects():
+    stored = pickle.loads((FOLDER / "jax.pickle").read_bytes())
+    (q, values), (rotated, rows), (experts, y) = (stored[name] for name in ("qarray", "rotated", "experts"))
+    assert q.format == jaxq.get_format("nvfp4")
+    assert_same_bits(jaxq.dequantize(q), values)
+    np.testing.assert_allclose(jaxq.dequantize_rotated(rotated).astype("float32"), rows.astype("float32"), 2**-7)
+    np.testing.assert_allclose(jaxq.moe(stored["x"], experts, *stored["routing"]), y, atol=1e-3)
+    kinds = jaxq.MarkovCache, jaxq.Explanation, jaxq.Codebook, jaxq.Rotation, jaxq.training.Recipe, jaxq.training.Saved
+    assert tuple(map(type, stored["others"])) == kinds
+    assert_same_functions(stored["functions"])
+
+
+@pytest.mark.unoptimized
+def test_a_flax_model():
+    pytest.importorskip("flax")
+    model, x, y = pickle.loads((FOLDER / "nnx.pickle").read_bytes())["model"]
+    np.testing.assert_allclose(model(x), y, atol=1e-4)
+
+
+@pytest.mark.unoptimized
+def test_torch_models():
+    torch = pytest.importorskip("torch")
+    stored = torch.load(FOLDER / "torch.pt", weights_only=False)
+    for model, inputs, y in (stored["model"], stored["experts"]):
+        model.load_state_dict(model.state_dict())  # It runs the hooks, which are pickled by name.
+        torch.testing.assert_close(model(*inputs), y)
+    q, values = stored["qtensor"]
+    assert torch.equal(importlib.import_module("torch_bridge").dequantize(q), values)
+    assert_same_functions(stored["functions"])
+
+
+def test_allowing_a_class_allows_its_older_pickles():
+    torch = pytest.importorskip("torch")
+    torch_bridge = importlib.import_module("torch_bridge")
+    with torch.serialization.safe_globals([jaxq.RotatedArray]):
+        rows = torch.load(FOLDER / "rotated.pt", weights_only=True)
+    assert (torch_bridge.dequantize_rotated(rows).diagonal() > 0.8).all()
+
+
+def test_a_process_that_has_not_imported_jaxq_finds_a_moved_module():
+    assert run_python("import pickle; print(pickle.loads(b'cjaxq.reference.variants\\nExpertVariant\\n.'))") == str(
+        jaxq.ExpertVariant
+    )
+
+
+@pytest.mark.parametrize("name", ["jaxq", "jaxq.training", "jaxq.nnx", "torch_bridge", "torch_bridge.compat.dspark"])
+def test_new_pickles_name_public_modules(name):
+    module = pytest.importorskip(name)
+    classes = [each for each in map(vars(module).get, module.__all__) if isinstance(each, type)]
+    assert {each.__module__ for each in classes} == {name}

@@ -1,0 +1,1 @@
+"""Layers, and the conversion of a module tree."""

@@ -1,0 +1,75 @@
+"""Expert layers."""
+
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+import jaxq
+from torch_bridge.nn.linear import PackedWeight, refuse_other_encodings
+from torch_bridge.ops.arguments import Format
+from torch_bridge.ops.experts import Stacked, moe
+from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.transfer import to_torch
+from torch_bridge.runtime.wrapper import define_op
+
+Weight = Tensor | QTensor
+
+
+def _stack_in_jax(*weights: Any, **options: Any) -> Any:
+    experts = jaxq.Experts(*weights, **options)
+    return experts.gate_up, experts.gate_up_bias
+
+
+_stack = define_op("Experts", _stack_in_jax, differentiable=False)
+
+
+class Experts(nn.Module):
+    """`jaxq.Experts` as a module, whose `forward(x, ids, weights)` is `moe`. It holds copies of the weights."""
+
+    gate_up: PackedWeight | nn.Parameter
+    down: PackedWeight | nn.Parameter
+
+    def __init__(
+        self,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+        *,
+        variant: str | jaxq.ExpertVariant = "swiglu",
+        biases: tuple[Tensor, Tensor, Tensor] | None = None,
+        shared: "Experts | None" = None,
+        act_format: Format | None = None,
+    ) -> None:
+        gate_up, gate_up_bias = _stack(gate, up, down, variant=variant, biases=biases, act_format=act_format)
+        variant = jaxq.get_variant(variant)
+        variant = variant if act_format is None else variant._replace(act_format=jaxq.get_format(act_format))
+        self._hold(Stacked(gate_up, down, gate_up_bias, biases and biases[2], shared, variant))
+
+    @classmethod
+    def from_jax(cls, experts: jaxq.Experts) -> Self:
+        """Of what `jaxq.load_experts` returns, say."""
+        arrays = experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias
+        gate_up, down, gate_up_bias, down_bias = (None if each is None else to_torch(each) for each in arrays)
+        shared = None if experts.shared is None else cls.from_jax(experts.shared)
+        module = cls.__new__(cls)
+        module._hold(Stacked(gate_up, down, gate_up_bias, down_bias, shared, experts.variant))
+        return module
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return moe(x, self, ids, weights)
+
+    def stacked(self) -> Stacked:
+        gate_up, down = [each() if isinstance(each, PackedWeight) else each for each in (self.gate_up, self.down)]
+        shared = None if self.shared is None else self.shared.stacked()
+        return Stacked(gate_up, down, self.gate_up_bias, self.down_bias, shared, self.variant)
+
+    def _hold(self, layer: Stacked) -> None:
+        super().__init__()
+        for name, value in zip(layer._fields[:4], layer, strict=False):
+            if isinstance(value, QTensor):
+                self.add_module(name, PackedWeight(value))
+            else:
+                self.register_parameter(name, None if value is None else nn.Parameter(value.detach().clone()))
+        self.shared: Experts | None = layer.shared
+        self.variant = layer.variant
+        self.register_load_state_dict_pre_hook(refuse_other_encodings)

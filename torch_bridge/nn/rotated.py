@@ -1,0 +1,67 @@
+"""A linear layer with weights and activations in rotated 4-bit codes."""
+
+import torch
+from torch import Tensor, nn
+
+from jaxq import RotatedArray
+from torch_bridge.ops.rotated import dequantize_rotated, described, quantize_rotated, rotated_linear, rotation
+
+
+class RotatedLinear(nn.Module):
+    """An RMSNorm, if it has a `norm_weight`, and then a linear layer, with weights and activations in 4 bits.
+
+    Args:
+        weight: [out, in]. Only its codes are kept.
+        bias: [out]. A parameter is shared, and not copied.
+        norm_weight: [in], likewise. It multiplies, so pass `1 + weight` for a norm like Gemma's.
+        rms_eps: The RMSNorm's epsilon.
+        seed: The rotation's. The state dict holds the rotation itself.
+    """
+
+    codes: Tensor
+    norms: Tensor
+    permutation: Tensor
+    signs: Tensor
+    _dtype_witness: Tensor
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm_weight: Tensor | None = None,
+        rms_eps: float = 1e-6,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, Tensor) or weight.ndim != 2:
+            raise RuntimeError(f"weight is {described(weight)}; pass a tensor [out, in]")
+        self.out_features, self.in_features = weight.shape
+        for name, vector, length in (("bias", bias, self.out_features), ("norm_weight", norm_weight, self.in_features)):
+            if vector is not None and (not isinstance(vector, Tensor) or vector.shape != (length,)):
+                raise RuntimeError(f"{name} is {described(vector)}; pass None or a tensor [{length}]")
+        q = quantize_rotated(weight, rotation(self.in_features, seed, device=weight.device), rms_eps=rms_eps)
+        # As integers, so that `model.half()` leaves the norms alone. An op's result may lie in larger storage.
+        for name, part in q._replace(norms=q.norms.view(torch.int32))._asdict().items():
+            self.register_buffer(name, part.clone())
+        self.register_buffer("_dtype_witness", weight.new_empty(0), persistent=False)
+        self.bias, self.norm_weight = (
+            each if each is None or isinstance(each, nn.Parameter) else nn.Parameter(each)
+            for each in (bias, norm_weight)
+        )
+        self.rms_eps = rms_eps
+
+    def quantized_weight(self) -> RotatedArray:
+        return RotatedArray(self.codes, self.norms.view(torch.float32), self.permutation, self.signs)
+
+    @property
+    def weight(self) -> Tensor:
+        """Decoded anew in the model's type, for code that reads a layer's weight without calling it."""
+        return dequantize_rotated(self.quantized_weight(), self._dtype_witness.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rotated_linear(x, self.quantized_weight(), self.bias, norm_weight=self.norm_weight, rms_eps=self.rms_eps)
+
+    def extra_repr(self) -> str:
+        norm = "" if self.norm_weight is None else f", rms_eps={self.rms_eps}"
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}{norm}"

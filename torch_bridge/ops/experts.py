@@ -1,0 +1,74 @@
+"""Expert layers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+import jaxq
+from torch_bridge.ops.arguments import refuse_out_of_range
+from torch_bridge.runtime.wrapper import define_op
+
+
+class Stacked(NamedTuple):
+    """The arguments of `jaxq.Experts.from_stacked`."""
+
+    gate_up: Any
+    down: Any
+    gate_up_bias: Any
+    down_bias: Any
+    shared: Any
+    variant: Any
+
+    def in_jax(self) -> jaxq.Experts:
+        return jaxq.Experts.from_stacked(*self._replace(shared=self.shared and self.shared.in_jax()))
+
+
+class Layer(Protocol):
+    """`torch_bridge.Experts`."""
+
+    def stacked(self) -> Stacked: ...
+
+
+def _of_stacked(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, ids, weights, layer, backend: op(x, layer.in_jax(), ids, weights, backend=backend)
+
+
+_moe = define_op("moe", _of_stacked(jaxq.moe), row_arguments=3)
+_moe_slots = define_op("moe_slots", _of_stacked(jaxq.moe_slots), differentiable=False, row_arguments=3)
+
+
+def moe(x: Tensor, experts: Layer | Stacked, ids: Tensor, weights: Tensor, *, backend: str | None = None) -> Tensor:
+    """`jaxq.moe`. Ids are checked on the CPU. On a GPU, one that is out of range means no expert."""
+    return _moe(x, ids, weights, _checked(experts, ids), backend)
+
+
+def moe_slots(
+    x: Tensor, experts: Layer | Stacked, ids: Tensor, weights: Tensor, *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`jaxq.moe_slots`."""
+    return _moe_slots(x, ids, weights, _checked(experts, ids), backend)
+
+
+def _checked(experts: Layer | Stacked, ids: Tensor) -> Stacked:
+    layer = experts.stacked() if hasattr(experts, "stacked") else experts
+    if not isinstance(layer, Stacked):
+        raise RuntimeError(f"experts is a {type(experts).__name__}; pass torch_bridge.Experts(gate, up, down)")
+    refuse_out_of_range("ids", ids, -1, layer.down.shape[0] - 1)
+    return layer
+
+
+_route = define_op("route", jaxq.route, row_arguments=1)
+
+
+def route(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    top_k: int,
+    variant: str | jaxq.ExpertVariant = "swiglu",
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`jaxq.route`."""
+    return _route(x, weight, bias, top_k=top_k, variant=variant)

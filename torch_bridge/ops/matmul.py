@@ -1,0 +1,65 @@
+"""The products."""
+
+from typing import Any
+
+import torch
+
+import jaxq
+from torch_bridge.ops.arguments import Format, Scale, refuse_out_of_range, under_autocast
+from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.wrapper import define_op
+
+_linear = define_op("linear", jaxq.linear, row_arguments=1)
+_batched_linear = define_op("batched_linear", jaxq.batched_linear, row_arguments=1, row_rank=2)
+_grouped_linear = define_op("grouped_linear", jaxq.grouped_linear, row_arguments=1)
+
+
+def linear(
+    x: torch.Tensor | QTensor,
+    w: torch.Tensor | QTensor,
+    bias: torch.Tensor | None = None,
+    *,
+    act_format: Format | None = None,
+    act_scale: Scale = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`jaxq.linear`. Under autocast, floating-point arguments are cast as `torch.nn.functional.linear`'s are."""
+    return _linear(
+        *under_autocast(x, w, bias),
+        act_format=act_format,
+        act_scale=act_scale,
+        out_dtype=out_dtype,
+        fast_accum=fast_accum,
+        backend=backend,
+    )
+
+
+def batched_linear(
+    x: torch.Tensor,
+    w: torch.Tensor | QTensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out_format: Format | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`jaxq.batched_linear`."""
+    return _batched_linear(x, w, out_dtype=out_dtype, out_format=out_format, backend=backend)
+
+
+def grouped_linear(
+    x: torch.Tensor | QTensor,
+    w: torch.Tensor | QTensor,
+    group_sizes: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    act_format: Format | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`jaxq.grouped_linear`. Sizes are checked on the CPU."""
+    if isinstance(x, (torch.Tensor, QTensor)) and isinstance(group_sizes, torch.Tensor) and group_sizes.is_cpu:
+        refuse_out_of_range("group_sizes", group_sizes, 0, x.shape[0])
+        refuse_out_of_range("the sum of group_sizes", group_sizes.sum(), 0, x.shape[0])
+    return _grouped_linear(x, w, group_sizes, bias, act_format=act_format, out_dtype=out_dtype, backend=backend)

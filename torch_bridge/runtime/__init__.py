@@ -1,0 +1,1 @@
+"""Runs JAX functions on torch's tensors."""

@@ -1,0 +1,77 @@
+"""How autograd and torch's compilers see a program: as the custom op `jaxq::call`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bridge.runtime import plans, private, symbolic
+from torch_bridge.runtime.program import Program, named
+
+_ORDINARY = {Tensor, torch.nn.Parameter}
+
+# A traced graph holds only a program's name, and may run at any later time, so these are kept for good.
+_traced: dict[Program, Any] = {}
+
+
+def apply(program: Program, tensors: list[Tensor], differentiable: bool = True) -> tuple[Any, Sequence[Tensor]]:
+    """The result's structure and leaves. The dispatcher is slower than all the rest, so is skipped if it can be."""
+    if private.has_tangents(tensors):
+        raise RuntimeError(f"{program} has no forward-mode derivative; use backward, or detach its inputs")
+    if private.is_intercepted() or not _ORDINARY.issuperset(map(type, tensors)):
+        outputs = call(tensors if differentiable else [t.detach() for t in tensors], program.name)
+        return symbolic.result(program, tensors).structure, outputs
+    if differentiable and torch.is_grad_enabled() and True in [t.requires_grad for t in tensors]:
+        structure, *outputs = _Eager.apply(program, *tensors)
+        return structure, outputs
+    return plans.run(program, tensors)
+
+
+def traced_structure(program: str) -> Any:
+    """That of the result of this program's latest call on fake tensors."""
+    return _traced[named(program)]
+
+
+@torch.library.custom_op("jaxq::call", mutates_args=())
+def call(tensors: list[Tensor], program: str) -> list[Tensor]:
+    return plans.run(named(program), tensors)[1]
+
+
+@call.register_fake
+def _(tensors: list[Tensor], program: str) -> list[Tensor]:
+    _traced[named(program)], leaves = symbolic.result(named(program), tensors)
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in leaves]
+
+
+def _save(ctx: Any, program: Program, tensors: Sequence[Tensor]) -> None:
+    ctx.program = program
+    ctx.wanted = "".join(["01"[t.requires_grad] for t in tensors])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+
+
+def _gradients(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    if not (given := [each for each in cotangents if each is not None]):
+        return [None] * len(ctx.wanted)
+    program = ctx.program.pull_back(ctx.wanted + "/" + "".join(["01"[each is not None] for each in cotangents]))
+    gradients = iter(apply(program, [*ctx.saved_tensors, *given])[1])
+    return [next(gradients) if flag == "1" else None for flag in ctx.wanted]
+
+
+call.register_autograd(
+    lambda ctx, cotangents: (_gradients(ctx, cotangents), None),
+    setup_context=lambda ctx, inputs, output: _save(ctx, named(inputs[1]), inputs[0]),
+)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, *tensors: Tensor) -> tuple[Any, ...]:
+        structure, outputs = plans.run(program, tensors)
+        _save(ctx, program, tensors)
+        return structure, *outputs
+
+    @staticmethod
+    def backward(ctx: Any, _: None, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, cotangents)

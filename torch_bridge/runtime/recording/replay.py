@@ -1,0 +1,62 @@
+"""Launches recorded steps on torch's current stream."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from torch_bridge.runtime import private
+from torch_bridge.runtime.recording.graph import Step, check
+from torch_bridge.runtime.recording.steps import Buffer, find_slots
+
+# A CUDA graph refers to kernels and constants without owning them, and does not tell when it is destroyed.
+_captured: set["Recording"] = set()
+
+
+class Recording:
+    def __init__(
+        self, steps: Sequence[Step], buffers: Sequence[Buffer], executable: Any, context: Any, device: torch.device
+    ) -> None:
+        """`buffers` are the inputs, the outputs and the temporary, where they lay while the steps were recorded."""
+        self._steps = [(step.words, find_slots(step.words, buffers), step.launch) for step in steps]
+        uses_temporary = any(slot.buffer == len(buffers) - 1 for _, slots, _ in self._steps for slot in slots)
+        self._temporary_size = buffers[-1].size if uses_temporary else 0
+        self._sizes = [buffer.size for buffer in buffers]
+        self._executable = executable  # It owns the kernels and the constants.
+        self._context, self._device = context, device
+        self._lock = threading.Lock()
+
+    def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """An input that is shorter than it was in the recording is padded with zeros."""
+        stream = private.current_stream(self._device.index)
+        driver.cuCtxPushCurrent(self._context)  # The thread may have another device's, or none yet.
+        try:
+            if stream and driver.cuStreamIsCapturing(stream)[1]:
+                _captured.add(self)
+            tensors = [
+                t if t.nbytes == size else self._padded(t, size, stream)
+                for t, size in zip(inputs, self._sizes, strict=False)
+            ]
+            tensors += [*outputs, self._scratch(self._temporary_size)] if self._temporary_size else outputs
+            addresses = [t.data_ptr() for t in tensors]
+            with self._lock:  # The driver copies a step's words as it launches it.
+                for words, slots, launch in self._steps:
+                    for word, buffer, offset in slots:
+                        words[word] = addresses[buffer] + offset
+                    if (result := launch(stream))[0]:
+                        check(result)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def _padded(self, t: Tensor, size: int, stream: int) -> Tensor:
+        padded = self._scratch(size)
+        check(driver.cuMemcpyDtoDAsync(padded.data_ptr(), t.data_ptr(), t.nbytes, stream))
+        check(driver.cuMemsetD8Async(padded.data_ptr() + t.nbytes, 0, size - t.nbytes, stream))
+        return padded
+
+    def _scratch(self, size: int) -> Tensor:
+        """It may be dropped as soon as the steps are launched: torch reuses it only for later work on this stream."""
+        return torch.empty(size, dtype=torch.uint8, device=self._device)

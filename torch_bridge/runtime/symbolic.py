@@ -1,0 +1,54 @@
+"""A program's output shapes for fake tensors, whose sizes may be symbols."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import torch
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from torch import Tensor
+
+from torch_bridge.runtime.cache import Cache
+from torch_bridge.runtime.devices import prepare_jax
+from torch_bridge.runtime.dtypes import to_jax_dtype, to_torch_dtype
+from torch_bridge.runtime.program import Aval, Program
+
+# The CPU's path has the same shapes as the kernels, and does not need to know them.
+_AS_ON_A_CPU = AbstractMesh((), (), abstract_device=AbstractDevice("cpu", None, "cpu"))
+
+
+class Result(NamedTuple):
+    structure: Any
+    leaves: list[tuple[list[int | torch.SymInt], torch.dtype]]
+
+
+_concrete: Cache[Result] = Cache(1024)
+
+
+def result(program: Program, tensors: Sequence[Tensor]) -> Result:
+    """Symbols stay symbols where JAX can carry them through. Any other is fixed, and torch then guards on its value."""
+    sizes: list[Any] = [size for t in tensors for size in t.shape if isinstance(size, torch.SymInt)]
+    if not sizes:
+        key = (program, *[(t.shape, t.dtype) for t in tensors])
+        return _concrete.get(key) or _concrete.put(key, _trace(program, tensors, {}))
+    leading: list[Any] = [size for size in tensors[0].shape[:-1] if isinstance(size, torch.SymInt)]
+    for free in (sizes, leading):
+        with contextlib.suppress(Exception):  # JAX has many ways to refuse a symbol. A bad call fails again below.
+            return _trace(program, tensors, {str(size): size for size in free})
+    return _trace(program, tensors, {})
+
+
+def _trace(program: Program, tensors: Sequence[Tensor], free: dict[str, torch.SymInt]) -> Result:
+    symbols = jax.export.symbolic_shape(",".join(f"size{index}" for index in range(len(free)))) if free else ()
+    to_symbol = dict(zip(free, symbols, strict=True))
+    to_size = {str(symbol): size for symbol, size in zip(symbols, free.values(), strict=True)}
+
+    def converted(shape: Sequence[Any], table: dict[str, Any]) -> list[Any]:
+        return [table[str(size)] if str(size) in table else int(size) for size in shape]
+
+    inputs = [Aval(converted(t.shape, to_symbol), to_jax_dtype(t.dtype)) for t in tensors]
+    prepare_jax()
+    with use_abstract_mesh(_AS_ON_A_CPU), program.precision(inputs):
+        leaves, structure = jax.tree.flatten(jax.eval_shape(lambda *arrays: program(*arrays), *inputs))
+    return Result(structure, [(converted(each.shape, to_size), to_torch_dtype(each.dtype)) for each in leaves])

@@ -1,0 +1,149 @@
+"""Makes torch functions of JAX functions."""
+
+import dataclasses
+import functools
+import hashlib
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+import jaxq
+from torch_bridge.runtime import library, templates
+from torch_bridge.runtime.dtypes import to_jax_dtype
+from torch_bridge.runtime.program import Program, is_wide, register
+from torch_bridge.runtime.qtensor import QTensor, as_qarray, as_qtensor
+
+_PROGRAMS_PER_FUNCTION = 256
+
+
+def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A JAX function of pytrees of arrays as a torch function of pytrees of tensors, with gradients from `jax.vjp`.
+
+    `fn` must be pure, as for `jax.jit`. Leaves other than tensors are static: they must be hashable, and each new
+    value compiles anew. A `QTensor` reaches `fn` as a `QArray`, and a `torch.dtype` as JAX's.
+    """
+    name = getattr(fn, "__name__", "function")
+    wrapped = _as_torch_function(Definition(f"{name}#{uuid.uuid4().hex}", fn))
+    wrapped.__name__, wrapped.__doc__ = name, fn.__doc__
+    return wrapped
+
+
+def define_op(name: str, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`wrap` for our own ops, whose names hold from one process to the next. The options are `Definition`'s."""
+    return _as_torch_function(Definition(name, fn, **options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """A wrapped function.
+
+    Attributes:
+        name: Unique.
+        fn: The JAX function.
+        differentiable: False detaches the results.
+        row_arguments: How many positional arguments have the rows that `buckets` may pad.
+        outputs_have_rows: As for `Program`.
+        row_rank: As for `Program`.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    differentiable: bool = True
+    row_arguments: int = 0
+    outputs_have_rows: tuple[bool, ...] | None = None
+    row_rank: int = 1
+
+    def specialize(self, structure: Any, *leaves: Any) -> Program:
+        """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
+
+        def function(*arrays: jax.Array) -> Any:
+            remaining = iter(arrays)
+            filled = [
+                next(remaining) if leaf is Tensor else to_jax_dtype(leaf) if isinstance(leaf, torch.dtype) else leaf
+                for leaf in leaves
+            ]
+            args, kwargs = _convert(jax.tree.unflatten(structure, filled), QTensor, as_qarray)
+            return _convert(self.fn(*args, **kwargs), jaxq.QArray, as_qtensor)
+
+        args, _ = jax.tree.unflatten(structure, leaves)
+        padded = 0 if any(map(_has_tall_blocks, leaves)) else _count_tensors(args[: self.row_arguments])
+        has_rows = tuple(index < padded for index in range(_count_tensors(leaves)))
+        wide = any(isinstance(leaf, torch.dtype) and is_wide(to_jax_dtype(leaf)) for leaf in leaves)
+        # A user's constants may differ and yet print alike.
+        text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
+        name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        return register(Program(name, function, has_rows, self.outputs_have_rows, wide, self.row_rank))
+
+
+_specializers: weakref.WeakValueDictionary[str, Callable[..., Program]] = weakref.WeakValueDictionary()
+
+
+def _as_torch_function(definition: Definition) -> Callable[..., Any]:
+    name, differentiable = definition.name, definition.differentiable
+    specialize = _specializers[name] = functools.lru_cache(_PROGRAMS_PER_FUNCTION, typed=True)(definition.specialize)
+
+    def eager(args: Any, kwargs: Any) -> Any:
+        leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        try:
+            program = specialize(structure, *[Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        except TypeError as error:
+            raise RuntimeError(
+                f"{name.partition('#')[0]} takes tensors and hashable constants ({error}); convert it to a tensor"
+            ) from error
+        structure, outputs = library.apply(program, tensors, differentiable)
+        result = jax.tree_util.tree_unflatten(structure, outputs)
+        if differentiable and len(outputs) > 1 and any(t.requires_grad for t in outputs):
+            return _convert(result, QTensor, QTensor.detach)
+        return result
+
+    outside_the_graph = torch.compiler.disable(eager, reason=templates.LIMITS)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return eager(args, kwargs)
+        # TorchDynamo cannot trace JAX's pytrees.
+        tensors: list[Tensor] = []
+        if (arguments := templates.hollow((args, kwargs), tensors)) is not None:
+            program = _program_for(name, arguments)
+            outputs = library.call(tensors if differentiable else [t.detach() for t in tensors], program)
+            if (result := _result_template(program)) is not None:
+                return templates.fill(result, outputs)
+        return outside_the_graph(args, kwargs)
+
+    return wrapped
+
+
+@torch.compiler.assume_constant_result
+def _program_for(name: str, template: Any) -> str:
+    leaves, structure = jax.tree.flatten(templates.fill(template, None))
+    return _specializers[name](structure, *leaves).name
+
+
+@torch.compiler.assume_constant_result
+def _result_template(program: str) -> Any:
+    structure = library.traced_structure(program)
+    return templates.hollow(jax.tree.unflatten(structure, [Tensor] * structure.num_leaves), [])
+
+
+def _convert(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    return jax.tree.map(
+        lambda node: convert(node) if isinstance(node, kind) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
+def _count_tensors(tree: Any) -> int:
+    return sum(leaf is Tensor for leaf in jax.tree.leaves(tree))
+
+
+def _has_tall_blocks(leaf: Any) -> bool:
+    """Whether this is a format whose blocks span rows, and so would be cut differently once rows are flattened."""
+    is_format = isinstance(leaf, jaxq.Format) or (isinstance(leaf, str) and leaf in jaxq.format_names())
+    return is_format and jaxq.get_format(leaf).block[0] not in (1, None)
