@@ -17,6 +17,7 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(IN_PARALLEL) -m 'not network$(if $(CUDA),, and not slow)' $(APART:%=--ignore=%)
+	.venv/bin/python -m tests.gpu_record $(if $(CUDA),--write)
 
 # The sweeps and training runs that `make test` leaves out on a CPU, to stay under ten minutes on two cores.
 test-slow: .venv/ready

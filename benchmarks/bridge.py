@@ -7,7 +7,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import torch
@@ -17,6 +16,7 @@ import torch_bridge
 from benchmarks.clock import race
 from benchmarks.measurement import ROUNDS, Copies, Count, Row, fp8_operands, randn, require
 from benchmarks.memory_bound import SHAPE, rmsquant_inputs
+from jaxq.formats.typing import PyTree
 
 HOST, OTHER_HOST = "bridge, host time", "bridge, host time of other calls"
 REPLAY, PADDED = "bridge, graph replay", "bridge, padded rows"
@@ -38,7 +38,7 @@ def _host_times() -> Iterator[Row]:
         torch.nn.Sequential(torch.nn.Linear(2048, 2048)).to(x), "fp8", act_format="fp8_row"
     )[0]
     trained = x.clone().requires_grad_()
-    calls: list[tuple[str, str, Callable[[], Any]]] = [
+    calls: list[tuple[str, str, Callable[[], object]]] = [
         (HOST, "act_qdq", lambda: torch_bridge.act_qdq(x)),
         (HOST, "quantize mxfp8", lambda: torch_bridge.quantize(x, "mxfp8")),
         (HOST, "rmsquant", lambda: torch_bridge.rmsquant(*rmsquant)),
@@ -51,7 +51,7 @@ def _host_times() -> Iterator[Row]:
         yield Row(group, work, _host_time(call), "torch.add", _host_time(lambda: torch.add(x, x)))
 
 
-def _host_time(call: Callable[[], Any], calls: int = 200) -> float:
+def _host_time(call: Callable[[], object], calls: int = 200) -> float:
     """The median over bursts too short to fill the launch queue."""
     bursts = []
     for _ in range(1 + ROUNDS):
@@ -63,7 +63,7 @@ def _host_time(call: Callable[[], Any], calls: int = 200) -> float:
     return statistics.median(bursts[1:])
 
 
-def _replay(op: str, shape: str, tensors: list[Any]) -> Row:
+def _replay(op: str, shape: str, tensors: list[PyTree]) -> Row:
     inputs, in_torch, in_jax = Copies(*tensors), getattr(torch_bridge, op), jax.jit(getattr(jaxq, op))
     graphs = {}
     for copy in inputs.copies:

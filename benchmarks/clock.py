@@ -9,7 +9,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-Contestant = Callable[[], Any]
+from jaxq.formats.typing import PyTree
+
+Contestant = Callable[[], PyTree]
 
 _MARKER_KERNEL = "bitwise_not"
 
@@ -42,7 +44,7 @@ def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, float]
     }
 
 
-def capture(function: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+def capture(function: Callable[[], PyTree]) -> tuple[torch.cuda.CUDAGraph, PyTree]:
     """A CUDA graph of a warm call, replayed once, and the tensors that it writes."""
     _finish(function())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -69,6 +71,6 @@ def race_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict
     }
 
 
-def _finish(result: Any) -> None:
+def _finish(result: PyTree) -> None:
     jax.block_until_ready(result)
     torch.cuda.synchronize()

@@ -1,8 +1,7 @@
 """One decoding step of a transformers model shaped like Llama-3-8B, with random weights."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 import transformers
@@ -31,7 +30,7 @@ def measure() -> Iterator[Row]:
 
 
 @torch.no_grad()
-def _step(model: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+def _step(model: "transformers.PreTrainedModel") -> tuple[torch.cuda.CUDAGraph, Callable[[], torch.Tensor]]:
     """The graph, and what must outlive it."""
     cache = transformers.StaticCache(model.config, max_cache_len=_CACHE)
     tokens = torch.randint(model.config.vocab_size, (1, _PROMPT + 1), device=model.device)

@@ -77,7 +77,7 @@ def _layers(model: Model) -> Iterator[Row]:
             yield Row(RAGGED, work, times["ours"], "ragged_dot", times["peer"])
 
 
-def _on_grouped_mm(variant: jaxq.ExpertVariant, *tensors: Any) -> Tensor:
+def _on_grouped_mm(variant: jaxq.ExpertVariant, *tensors: Tensor) -> Tensor:
     gate_up, down, gate_up_bias, down_bias, x, ids, weights = tensors
     experts, order = ids.flatten().sort()
     ends = (experts[:, None] <= torch.arange(len(down), device=x.device)).sum(0, dtype=torch.int32)
@@ -95,7 +95,7 @@ def _on_grouped_mm(variant: jaxq.ExpertVariant, *tensors: Any) -> Tensor:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _on_ragged_dot(variant: jaxq.ExpertVariant, *arrays: Any) -> jax.Array:
+def _on_ragged_dot(variant: jaxq.ExpertVariant, *arrays: jax.Array) -> jax.Array:
     gate_up, down, gate_up_bias, down_bias, x, ids, weights = arrays
     order = jnp.argsort(ids.ravel())
     experts, sizes = ids.ravel()[order], jnp.bincount(ids.ravel(), length=len(down))

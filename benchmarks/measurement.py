@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import torch
@@ -12,6 +11,7 @@ import torch
 import jaxq
 import torch_bridge
 from benchmarks.clock import Contestant, race
+from jaxq.formats.typing import PyTree
 from torch_bridge import QTensor
 
 ROUNDS = 15
@@ -72,7 +72,7 @@ def ceilings() -> Ceilings:
 class Copies:
     """Hands the next copy of some inputs to whichever contestant runs, so that none finds them in the L2."""
 
-    def __init__(self, *tensors: Any) -> None:
+    def __init__(self, *tensors: PyTree) -> None:
         size = sum(tensor.nbytes for tensor in jax.tree.leaves(tensors))
         self.copies = [
             jax.tree.map(torch.clone, tensors) for _ in range(min(max(2, -(-_PAST_THE_L2 // size)), _MOST_COPIES))
@@ -80,17 +80,17 @@ class Copies:
         self._jax = [[torch_bridge.to_jax(tensor) for tensor in each] for each in self.copies]
         self._turn = itertools.cycle(range(len(self.copies)))
 
-    def in_torch(self, function: Callable[..., Any]) -> Contestant:
+    def in_torch(self, function: Callable[..., PyTree]) -> Contestant:
         return self._contestant(function, self.copies)
 
-    def in_jax(self, function: Callable[..., Any]) -> Contestant:
+    def in_jax(self, function: Callable[..., PyTree]) -> Contestant:
         return self._contestant(function, self._jax)
 
-    def _contestant(self, function: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> Contestant:
+    def _contestant(self, function: Callable[..., PyTree], inputs: Sequence[Sequence[PyTree]]) -> Contestant:
         return lambda: function(*inputs[next(self._turn)])
 
 
-def require(condition: Any, work: str) -> None:
+def require(condition: bool | jax.Array | torch.Tensor, work: str) -> None:
     if not condition:
         raise RuntimeError(f"{work} gave a wrong result, so it was not timed")
 

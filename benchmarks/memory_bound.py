@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import jaxq
 import torch_bridge
 from benchmarks.clock import race
 from benchmarks.measurement import ROUNDS, Copies, Row, ceilings, randn, require
+from jaxq.formats.typing import PyTree
 
 SHAPE = (16384, 4096)
 QUANTIZERS, RMSQUANT_FEW, RMSQUANT_MANY = "quantizers", "rmsquant, few rows", "rmsquant"
@@ -36,13 +36,19 @@ def measure() -> Iterator[Row]:
         yield _measure(RMSQUANT_WIDTHS, f"4096x{width}", jaxq.rmsquant, rmsquant_inputs(4096, width), tolerance=1e-3)
 
 
-def rmsquant_inputs(rows: int, width: int = 2048) -> list[Any]:
+def rmsquant_inputs(rows: int, width: int = 2048) -> list[PyTree]:
     bounds = torch.tensor(jaxq.lloyd_max(width).bounds, device="cuda")
     return [randn(rows, width), randn(width), *torch_bridge.rotation(width, device="cuda"), bounds]
 
 
 def _measure(
-    group: str, work: str, op: Callable[..., Any], tensors: list[torch.Tensor], *, reads: int = 1, tolerance: float = 0
+    group: str,
+    work: str,
+    op: Callable[..., PyTree],
+    tensors: list[torch.Tensor],
+    *,
+    reads: int = 1,
+    tolerance: float = 0,
 ) -> Row:
     """`tolerance` is the share of results that may differ from the reference's."""
     inputs = Copies(*tensors)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import torch
@@ -12,6 +11,7 @@ import torch_bridge
 from benchmarks.clock import race
 from benchmarks.matmul import DEEPGEMM_WEIGHTS
 from benchmarks.measurement import ROUNDS, Copies, Row, randn, require_product
+from jaxq.formats.typing import PyTree
 from torch_bridge import QTensor
 
 BLOCKS, TWIN_2, TWIN_4 = "1x128 by 128x128", "twin, 2 groups", "twin, 4 groups"
@@ -48,7 +48,7 @@ def measure() -> Iterator[Row]:
 
 
 def _against_bf16(
-    group: str, work: str, op: Callable[..., Any], peer: Callable[..., Any], x: torch.Tensor, q: QTensor
+    group: str, work: str, op: Callable[..., PyTree], peer: Callable[..., PyTree], x: torch.Tensor, q: QTensor
 ) -> Row:
     ours = Copies(x, q).in_jax(jax.jit(op))
     require_product(ours(), peer(x.float(), torch_bridge.dequantize(q, torch.float32)), 1e-3, work)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import torch
@@ -39,7 +38,7 @@ def _measure(group: str, x: torch.Tensor, gain: torch.Tensor, w: torch.Tensor, q
 
 
 @jax.jit
-def _ours(x: jax.Array, gain: jax.Array, *w: Any) -> jax.Array:
+def _ours(x: jax.Array, gain: jax.Array, *w: jax.Array) -> jax.Array:
     return jaxq.rotated_linear(x, jaxq.RotatedArray(*w), norm_weight=gain, rms_eps=_EPS)
 
 

@@ -1,8 +1,7 @@
 """The forward and backward passes of one layer, casts included."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import torch
@@ -38,11 +37,11 @@ def _measure_shape(m: int, n: int, k: int) -> Iterator[Row]:
         yield Row(group, work, times[recipe], "bf16", times["bf16"])
 
 
-def _ours(recipe: str) -> Any:
+def _ours(recipe: str) -> Callable[..., tuple[jax.Array, ...]]:
     state = jaxq.training.new_state(recipe) if jaxq.training.get_recipe(recipe).history else None
 
     @jax.jit
-    def both_passes(state: Any, x: jax.Array, w: jax.Array, g: jax.Array) -> tuple[jax.Array, ...]:
+    def both_passes(state: jax.Ref | None, x: jax.Array, w: jax.Array, g: jax.Array) -> tuple[jax.Array, ...]:
         y, pull_back = jax.vjp(functools.partial(jaxq.training.linear, recipe=recipe, state=state), x, w)
         gradients = pull_back(g)
         jaxq.training.advance(state)

@@ -6,15 +6,14 @@ Arrays are [..., rows, columns]. E8M0 scales are `uint8` here, since Triton has 
 global scale of a two-level format, else the scale itself. Formats with `has_outer_scale` need it.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats import nibbles, scales
+from jaxq.formats import scales
 from jaxq.formats.bits import INFINITY, infinity_to_nan, magnitude
-from jaxq.formats.dtypes import E2M1, E5M2, E8M0
+from jaxq.formats.dtypes import E8M0
+from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.format import Format
 from jaxq.formats.minifloat import round_stochastically
 from jaxq.formats.primitives import Primitives
@@ -27,8 +26,7 @@ def quantize(
 ) -> tuple[jax.Array, jax.Array]:
     """The codes, packed, and the scales."""
     codes, block_scales = _encode(x, _spread(outer), noise, format, primitives)
-    codes = join(codes, x.shape)
-    return nibbles.pack(codes) if format.element == E2M1 else codes, block_scales.squeeze(WITHIN_BLOCK)
+    return ELEMENTS[format.element].pack(join(codes, x.shape)), block_scales.squeeze(WITHIN_BLOCK)
 
 
 def dequantize(
@@ -36,17 +34,17 @@ def dequantize(
     block_scales: jax.Array,
     global_scale: jax.Array | None,
     format: Format,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     primitives: Primitives,
 ) -> jax.Array:
-    if format.element == E2M1:
-        codes = nibbles.unpack(codes)
+    element = ELEMENTS[format.element]
+    codes = element.unpack(codes)
     multiplier = scales.multiplier(
         jnp.expand_dims(block_scales, WITHIN_BLOCK), _spread(global_scale), format, primitives
     )
-    values = split(_code_values(codes, format, primitives), format.block)
+    values = split(element.decode(codes, primitives), format.block)
     decoded = primitives.narrow(join(primitives.multiply(values, multiplier), codes.shape), dtype)
-    if format.element == E5M2:  # Stored codes may be infinite, and must not saturate.
+    if element.has_infinity:  # It must not saturate.
         infinite = join(magnitude(values) == INFINITY, codes.shape)
         return jnp.where(infinite, decoded * jnp.inf, decoded)
     return decoded
@@ -57,14 +55,14 @@ def fake_quantize(
     outer: jax.Array | None,
     noise: jax.Array | None,
     format: Format,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     primitives: Primitives,
 ) -> jax.Array:
     """`dequantize` of `quantize`, without the packing."""
     outer = _spread(outer)
     codes, block_scales = _encode(x, outer, noise, format, primitives)
     multiplier = scales.multiplier(block_scales, outer if format.two_level else None, format, primitives)
-    values = primitives.multiply(_code_values(codes, format, primitives), multiplier)
+    values = primitives.multiply(ELEMENTS[format.element].decode(codes, primitives), multiplier)
     return primitives.narrow(join(values, x.shape), dtype)
 
 
@@ -99,7 +97,7 @@ def _encode(
     x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, format: Format, primitives: Primitives
 ) -> tuple[jax.Array, jax.Array]:
     """Unpacked codes and their scales, both in `split`'s shape."""
-    values = split(primitives.widen(x), format.block)
+    element, values = ELEMENTS[format.element], split(primitives.widen(x), format.block)
     amax = scales.amax(values, axis=WITHIN_BLOCK)
     if format.scale_dtype == E8M0:
         block_scales = scales.e8m0_scale(amax, format)
@@ -110,17 +108,10 @@ def _encode(
     elif format.two_level:
         block_scales = scales.e4m3_scale(amax, outer, format, primitives, upwards=noise is not None)
         divisor = scales.multiplier(block_scales, outer, format, primitives)
-        scaled = primitives.divide_by_scale(values, divisor, bounded=format.element != E2M1)
+        scaled = primitives.divide_by_scale(values, divisor, bounded=element.has_nan)
     else:  # This scale may not have seen the values, so it cannot carry their infinities.
         block_scales = outer
         scaled = primitives.divide_by_scale(infinity_to_nan(values), outer, bounded=True)
     if noise is not None:
         scaled = round_stochastically(scaled, split(noise, format.block), format.element)
-    if format.element != E2M1:
-        return primitives.narrow(scaled, format.element), block_scales
-    # The sign comes from the value, since an overflowing quotient may be NaN. A spoiled block has none.
-    return nibbles.encode_e2m1(scaled, primitives) | nibbles.e2m1_sign(values, keep=amax < INFINITY), block_scales
-
-
-def _code_values(codes: jax.Array, format: Format, primitives: Primitives) -> jax.Array:
-    return nibbles.decode_e2m1(codes) if format.element == E2M1 else primitives.widen(codes)
+    return element.encode(scaled, values, amax < INFINITY, primitives), block_scales

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import numbers
-from typing import Any
 
 import numpy as np
 
@@ -25,9 +24,9 @@ class Codebook:
         step: The one that fits the centroids best.
     """
 
-    centroids: np.ndarray[Any, Any]
-    bounds: np.ndarray[Any, Any]
-    levels: np.ndarray[Any, Any]
+    centroids: np.ndarray
+    bounds: np.ndarray
+    levels: np.ndarray
     step: np.float32
 
 
@@ -52,7 +51,7 @@ def _codebook(width: int) -> Codebook:
     return Codebook(*arrays, np.float32(steps[best, 0]))
 
 
-def _positive_centroids(width: int) -> np.ndarray[Any, Any]:
+def _positive_centroids(width: int) -> np.ndarray:
     """The coordinate is sin(angle), and the angle's density is cos(angle)**(width - 2), which quadrature suits."""
     nodes, weights = np.polynomial.legendre.leggauss(48)
     last = min(np.pi / 2, _TAIL / width**0.5)

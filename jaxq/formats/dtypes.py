@@ -1,7 +1,5 @@
 """The scalar types, by their short names."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 
@@ -16,6 +14,6 @@ WIDE_DTYPES = (F32, F16, BF16)
 FP8_DTYPES = (E4M3, E5M2)
 
 
-def largest(dtype: np.dtype[Any]) -> float:
+def largest(dtype: np.dtype) -> float:
     """The largest finite value of a floating-point type."""
     return float(ml_dtypes.finfo(dtype).max)

@@ -1,7 +1,5 @@
 """The last step of every product, in the reference and in each kernel."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ import numpy as np
 from jaxq.formats.dtypes import FP8_DTYPES, largest
 
 
-def epilogue(sums: jax.Array, scale: jax.Array, bias: jax.Array | None, dtype: np.dtype[Any]) -> jax.Array:
+def epilogue(sums: jax.Array, scale: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
     """Scales, shifts and rounds f32 sums, here and in every matmul kernel."""
     y = sums * scale if bias is None else sums * scale + bias
     if dtype in FP8_DTYPES:  # Bare casts disagree: on overflow XLA's gives NaN, and Triton's makes infinity finite.

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
-from jaxq.formats.dtypes import E2M1, E4M3, E5M2, E8M0, F32, FP8_DTYPES
+from jaxq.formats.dtypes import E2M1, E4M3, E5M2, E8M0, F32
+from jaxq.formats.elements import ELEMENTS
 
 RULES = {F32: ("amax",), E4M3: ("two_level",), E8M0: ("floor", "ceil", "rceil", "even")}
 
@@ -26,9 +26,9 @@ class Format:
     """
 
     name: str
-    element: np.dtype[Any]
+    element: np.dtype
     block: tuple[int | None, int | None]
-    scale_dtype: np.dtype[Any]
+    scale_dtype: np.dtype
     rule: str
     amax_floor: float = 0.0
 
@@ -37,8 +37,9 @@ class Format:
         object.__setattr__(self, "element", np.dtype(self.element))
         object.__setattr__(self, "scale_dtype", np.dtype(self.scale_dtype))
         object.__setattr__(self, "block", tuple(self.block))
-        if self.element not in (*FP8_DTYPES, E2M1):
-            raise ValueError(f"element is {self.element}; use {E4M3}, {E5M2} or {E2M1}")
+        if self.element not in ELEMENTS:
+            *others, last = map(str, ELEMENTS)
+            raise ValueError(f"element is {self.element}; use {', '.join(others)} or {last}")
         if self.scale_dtype not in RULES:
             raise ValueError(f"scale_dtype is {self.scale_dtype}; use {F32}, {E8M0} or {E4M3}")
         if self.rule not in RULES[self.scale_dtype]:
@@ -51,18 +52,18 @@ class Format:
             raise ValueError(
                 f"block is {self.block}; use two positive integers or, with f32 scales, (1, None) or (None, None)"
             )
-        if self.element == E2M1 and not sized:
+        if self.codes_per_byte > 1 and not sized:
             raise ValueError(f"block is {self.block}; 4-bit codes need a block of two positive integers")
         if not 0 <= self.amax_floor < math.inf:
             raise ValueError(f"amax_floor is {self.amax_floor}; use a finite number, 0 or more")
 
     @property
     def codes_per_byte(self) -> int:
-        return 2 if self.element == E2M1 else 1
+        return 8 // ELEMENTS[self.element].bits
 
     @property
-    def codes_dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.uint8) if self.element == E2M1 else self.element
+    def codes_dtype(self) -> np.dtype:
+        return ELEMENTS[self.element].codes_dtype
 
     @property
     def per_tensor(self) -> bool:
@@ -110,12 +111,12 @@ def format_names() -> tuple[str, ...]:
     return tuple(FORMATS)
 
 
-def format_with(element: np.dtype[Any], block: Any, scale_dtype: np.dtype[Any]) -> Format:
+def format_with(element: np.dtype, block: Sequence[int | None], scale_dtype: np.dtype) -> Format:
     """The table's format that stores values this way, or else one named for its block and scales."""
-    storage = element, tuple(block), scale_dtype
+    storage = element, (block[0], block[1]), scale_dtype
     known = next((each for each in FORMATS.values() if (each.element, each.block, each.scale_dtype) == storage), None)
     suffix = {F32: "f32", E8M0: "e8m0", E4M3: "e4m3"}[scale_dtype]
-    name = f"fp{ml_dtypes.finfo(element).bits}_{block[0]}x{block[1]}_{suffix}"
+    name = f"fp{ELEMENTS[element].bits}_{block[0]}x{block[1]}_{suffix}"
     return known or Format(name, *storage, "rceil" if scale_dtype == E8M0 else RULES[scale_dtype][0])
 
 

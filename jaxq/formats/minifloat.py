@@ -1,7 +1,5 @@
 """Casts between f32 and the 8- and 16-bit floats in integer arithmetic, because XLA deletes casts that cancel."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -24,7 +22,7 @@ from jaxq.formats.bits import (
 from jaxq.formats.dtypes import BF16, E4M3, F32, largest
 
 
-def narrow(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+def narrow(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """Rounds f32 to nearest even. Saturates, infinities too; keeps NaN and the sign of zero."""
     clipped = jnp.minimum(magnitude(x), bits_of(largest(dtype)))
     is_number = magnitude(x) <= INFINITY
@@ -60,7 +58,7 @@ def widen(x: jax.Array) -> jax.Array:
     return from_bits(jnp.where(is_nan, NAN, bits | ((code << (32 - info.bits)) & SIGN)))
 
 
-def round_stochastically(x: jax.Array, noise: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+def round_stochastically(x: jax.Array, noise: jax.Array, dtype: np.dtype) -> jax.Array:
     """Moves f32 values to one of their two neighbours in `dtype`, without bias. `noise` is random int32."""
     info = ml_dtypes.finfo(dtype)
     clipped = jnp.minimum(magnitude(x), bits_of(largest(dtype)))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -27,7 +26,7 @@ class Primitives:
     """
 
     widen: Callable[[jax.Array], jax.Array]
-    narrow: Callable[[jax.Array, np.dtype[Any]], jax.Array]
+    narrow: Callable[[jax.Array, np.dtype], jax.Array]
     multiply: Binary
     divide: Binary
     divide_by_scale: Callable[..., jax.Array]

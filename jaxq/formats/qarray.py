@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ class QArray:
     scales: jax.Array
     global_scale: jax.Array | None
     format: Format = dataclasses.field(metadata={"static": True})
-    source_dtype: np.dtype[Any] = dataclasses.field(default=BF16, metadata={"static": True})
+    source_dtype: np.dtype = dataclasses.field(default=BF16, metadata={"static": True})
 
     @classmethod
     def from_parts(

@@ -1,13 +1,14 @@
 """A random rotation that spreads a row's outliers over its coordinates, and the array of rows coded after it."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxq.formats.dtypes import F32
+from jaxq.formats.typing import AnyArray
 
 
 class Rotation(NamedTuple):
@@ -20,8 +21,8 @@ class Rotation(NamedTuple):
         signs: int8 [D], each 1 or -1.
     """
 
-    permutation: Any
-    signs: Any
+    permutation: AnyArray
+    signs: AnyArray
 
     @classmethod
     def from_seed(cls, width: int, seed: int = 0) -> "Rotation":
@@ -44,10 +45,10 @@ class RotatedArray(NamedTuple):
         signs: The rotation's.
     """
 
-    codes: Any
-    norms: Any
-    permutation: Any
-    signs: Any
+    codes: AnyArray
+    norms: AnyArray
+    permutation: AnyArray
+    signs: AnyArray
 
     @property
     def rotation(self) -> Rotation:

@@ -1,10 +1,9 @@
 """The scale rules. An amax is given as its bits (`bits.magnitude`), and an E8M0 scale as its byte."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import ml_dtypes
+import numpy as np
 from jax import lax
 
 from jaxq.formats.bits import (
@@ -22,6 +21,7 @@ from jaxq.formats.bits import (
     to_bits,
 )
 from jaxq.formats.dtypes import E4M3, E8M0, F32, largest
+from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import Primitives
 
@@ -44,7 +44,7 @@ def amax(values: jax.Array, axis: tuple[int, ...] | None = None, *, finite_only:
 
 def f32_scale(amax: jax.Array, format: Format, primitives: Primitives) -> jax.Array:
     """The f32 that takes an amax to the top of the format's range: a block's scale, or a global scale."""
-    top = largest(format.element) * (largest(E4M3) if format.two_level else 1)
+    top = ELEMENTS[format.element].largest * (largest(E4M3) if format.two_level else 1)
     scale = primitives.divide(from_bits(_floored(amax, format)), jnp.full(amax.shape, top, F32))
     return nan_unless(amax < INFINITY, from_bits(jnp.maximum(to_bits(scale), SMALLEST_NORMAL)))
 
@@ -56,12 +56,12 @@ def fixed_scale(scale: jax.Array) -> jax.Array:
 
 def e8m0_scale(amax: jax.Array, format: Format) -> jax.Array:
     """Each rule is an increment that carries into the amax's exponent exactly when the rule rounds up."""
-    top = bits_of(largest(format.element))
-    increments: dict[str, Any] = {
+    top = bits_of(ELEMENTS[format.element].largest)
+    increments: dict[str, int | np.integer] = {
         "floor": 0,
         "ceil": FRACTION,
         "rceil": FRACTION - (top & FRACTION),
-        "even": 1 << (FRACTION_BITS - 1 - ml_dtypes.finfo(format.element).nmant),
+        "even": 1 << (FRACTION_BITS - 1 - ELEMENTS[format.element].fraction_bits),
     }
     byte = ((_floored(amax, format) + increments[format.rule]) >> FRACTION_BITS) - ((top >> FRACTION_BITS) - BIAS)
     return jnp.where(amax < INFINITY, jnp.maximum(byte, 0), _E8M0_NAN).astype(jnp.uint8)
@@ -78,7 +78,7 @@ def e4m3_scale(
 ) -> jax.Array:
     """NVFP4's block scale, in ModelOpt's order of operations. Rounded `upwards`, it clips nothing."""
     amax = _floored(amax, format)
-    unit = primitives.multiply(jnp.full(global_scale.shape, largest(format.element), F32), global_scale)
+    unit = primitives.multiply(jnp.full(global_scale.shape, ELEMENTS[format.element].largest, F32), global_scale)
     ideal = to_bits(primitives.divide_by_scale(from_bits(amax), unit, bounded=True))
     ideal = jnp.where(
         amax <= _largest_vanishing_dividend(unit), bits_of(1.0), jnp.maximum(ideal, bits_of(_SMALLEST_E4M3))

@@ -1,27 +1,30 @@
 """How a `QArray` or a `RotatedArray` is split between devices."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray
+from jaxq.formats.typing import PyTree
 
-Names = tuple[Any, ...]  # The mesh axes over which one axis of an array is split.
+Shardable = TypeVar("Shardable", bound=jax.Array | np.ndarray | QArray | RotatedArray)
+Names = tuple[Hashable, ...]  # The mesh axes over which one axis of an array is split.
 
 _MOST_SHARDS = 64  # That a message lists.
 
 
-def shard(q: Any, sharding: NamedSharding) -> Any:
+def shard(q: Shardable, sharding: NamedSharding) -> Shardable:
     """Places a `QArray`, a `RotatedArray` or an array, so that each device has whole blocks and their scales."""
     return jax.device_put(q, shardings_of(q, sharding))
 
 
-def shardings_of(q: Any, sharding: NamedSharding, *, name: str = "q") -> Any:
+def shardings_of(q: PyTree, sharding: NamedSharding, *, name: str = "q") -> PyTree:
     """The sharding of each part of a `QArray` whose values have this one. Each `spec` suits `shard_map`.
 
     Raises ValueError if that would cut a block or a packed byte. An array has the sharding itself.
@@ -44,7 +47,7 @@ def shardings_of(q: Any, sharding: NamedSharding, *, name: str = "q") -> Any:
         whole = sharding.update(spec=PartitionSpec())
         return RotatedArray(sharding, sharding.update(spec=spec_of(names[:-1])), whole, whole)
 
-    def of_part(part: Any) -> NamedSharding:
+    def of_part(part: jax.Array | jax.ShapeDtypeStruct) -> NamedSharding:
         """A scale that is the same all along an axis is on every device."""
         kept = (
             each if length == whole or length > 1 else ()
@@ -86,5 +89,5 @@ def spec_of(names: Sequence[Names]) -> PartitionSpec:
     return PartitionSpec(*(each or None for each in names))
 
 
-def count_of(names: Names, mesh: Any) -> int:
+def count_of(names: Names, mesh: Mesh | AbstractMesh) -> int:
     return math.prod(mesh.shape[each] for each in names)

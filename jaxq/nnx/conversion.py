@@ -1,14 +1,15 @@
 """Converts the linear layers of a Flax NNX model."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
 
 import jax
 from flax import nnx
 
 from jaxq import training
 from jaxq.formats.format import Format, get_format
+from jaxq.formats.qarray import QArray
 from jaxq.names import is_skipped
 from jaxq.nnx.layers import Linear, PackedLinear, RotatedLinear, is_convertible, of_each_kernel
 from jaxq.ops.quantize import quantize
@@ -32,6 +33,7 @@ def train_model(model: Model, recipe: str | Recipe, *, skip: Iterable[str] = ("l
             raise ValueError(f"{name} is a stack of layers, which cannot share one state or key; use another recipe")
     for number, layer in enumerate(layers.values()):
         layer.__class__ = Linear
+        assert isinstance(layer, Linear)
         layer._adopt(recipe, jax.random.fold_in(jax.random.key(seed), number))
     return model
 
@@ -56,13 +58,14 @@ def quantize_model(
         return PackedLinear(layer, of_each_kernel(functools.partial(quantize, format=format), layer), act_format)
 
     for layer, replacement in [(layer, packed(layer)) for layer in _layers(model, skip).values()]:
-        layer.__class__ = PackedLinear  # So that whatever refers to the layer sees the new one.
+        # So that whatever refers to the layer sees the new one.
+        layer.__class__ = PackedLinear  # type: ignore[assignment]
         vars(layer).clear()
         vars(layer).update(vars(replacement))
     return model
 
 
-def export(model: nnx.Module) -> dict[str, Any]:
+def export(model: nnx.Module) -> dict[str, jax.Array | QArray]:
     """The parameters by dotted name, for `jaxq.save`. A converted layer has a rounded "weight", [out, in].
 
     A `RotatedLinear` has the fields of its `RotatedArray` instead.
@@ -78,7 +81,7 @@ def export(model: nnx.Module) -> dict[str, Any]:
     return {_name(path): value for path, value in tensors.items()}
 
 
-def _layers(model: nnx.Module, skip: Iterable[str]) -> dict[str, Any]:
+def _layers(model: nnx.Module, skip: Iterable[str]) -> dict[str, nnx.Linear]:
     patterns = [skip] if isinstance(skip, str) else list(skip)
     layers = {
         _name(path): each
@@ -90,5 +93,5 @@ def _layers(model: nnx.Module, skip: Iterable[str]) -> dict[str, Any]:
     return layers
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: tuple[Hashable, ...]) -> str:
     return ".".join(map(str, path))

@@ -1,17 +1,20 @@
 """Flax NNX layers."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jaxq import training
 from jaxq.formats.dtypes import WIDE_DTYPES
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray, Rotation
+from jaxq.formats.typing import PyTree
 from jaxq.ops.matmul import linear
 from jaxq.ops.rotated import quantize_rotated, rotated_linear
 from jaxq.runtime import arguments
@@ -28,12 +31,12 @@ class Linear(nnx.Linear):
         rngs: None, or for a recipe that rounds stochastically, its own stream.
     """
 
-    def __init__(self, *args: Any, recipe: str | Recipe = "fp8", rngs: nnx.Rngs, **options: Any) -> None:
+    def __init__(self, *args: PyTree, recipe: str | Recipe = "fp8", rngs: nnx.Rngs, **options: PyTree) -> None:
         super().__init__(*args, rngs=rngs, **options)
         recipe = training.get_recipe(recipe)
         self._adopt(recipe, rngs.params() if recipe.stochastic else None)
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: NamedSharding | PartitionSpec | None = None) -> jax.Array:
         x, bias = _inputs(self, inputs, self.kernel.dtype)
         key = None if self.rngs is None else self.rngs()
         y = training.linear(x, self.kernel[...].T, bias, recipe=self.recipe, state=self.scaling, key=key)
@@ -65,7 +68,7 @@ class PackedLinear(nnx.Module):
         self.dtype, self.param_dtype = layer.dtype, layer.kernel.dtype
         self.preferred_element_type = layer.preferred_element_type
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: NamedSharding | PartitionSpec | None = None) -> jax.Array:
         x, bias = _inputs(self, inputs, self.param_dtype)
         return _output(self, linear(x, self.quantized_weight(), bias, act_format=self.act_format), out_sharding)
 
@@ -97,7 +100,7 @@ class RotatedLinear(nnx.Module):
         self.dtype, self.param_dtype = layer.dtype, layer.kernel.dtype
         self.preferred_element_type = layer.preferred_element_type
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: NamedSharding | PartitionSpec | None = None) -> jax.Array:
         scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
         normed = inputs.dtype if scale is None else self.norm_dtype or jnp.promote_types(inputs.dtype, scale.dtype)
         dtype = self.dtype or jnp.promote_types(normed, self.param_dtype)
@@ -110,11 +113,11 @@ class RotatedLinear(nnx.Module):
         return RotatedArray(self.codes[...], self.norms[...], self.permutation[...], self.signs[...])
 
 
-def is_convertible(module: Any) -> bool:
+def is_convertible(module: object) -> bool:
     return type(module) in (nnx.Linear, Linear)
 
 
-def _check_fusable(norm: Any, width: int) -> None:
+def _check_fusable(norm: nnx.Module, width: int) -> None:
     if type(norm) is not nnx.RMSNorm or norm.scale is None:
         raise TypeError(f"norm is a {type(norm).__name__}, but must be an nnx.RMSNorm with use_scale=True")
     if jax.tree.leaves((norm.reduction_axes, norm.feature_axes, norm.axis_name)) != [-1, -1]:
@@ -125,18 +128,22 @@ def _check_fusable(norm: Any, width: int) -> None:
     arguments.for_each_column("norm.scale", norm.scale[...], width)
 
 
-def of_each_kernel(function: Any, layer: nnx.Linear) -> QArray:
+def of_each_kernel(function: Callable[[jax.Array], QArray], layer: nnx.Linear) -> QArray:
     """`nnx.vmap` and `nnx.scan` stack kernels, and each needs its own scales."""
     for _ in range(layer.kernel.ndim - 2):
         function = jax.vmap(function)
     return function(layer.kernel[...].mT)
 
 
-def _inputs(layer: Any, inputs: jax.Array, kernel_dtype: Any) -> tuple[jax.Array, jax.Array | None]:
+def _inputs(
+    layer: nnx.Linear | PackedLinear, inputs: jax.Array, kernel_dtype: DTypeLike
+) -> tuple[jax.Array, jax.Array | None]:
     dtype = layer.dtype or jnp.promote_types(inputs.dtype, kernel_dtype)
     return jnp.asarray(inputs, dtype), None if layer.bias is None else layer.bias[...]
 
 
-def _output(layer: Any, y: jax.Array, sharding: Any) -> jax.Array:
+def _output(
+    layer: nnx.Linear | PackedLinear | RotatedLinear, y: jax.Array, sharding: NamedSharding | PartitionSpec | None
+) -> jax.Array:
     y = y.astype(layer.preferred_element_type or y.dtype)
     return y if sharding is None else jax.sharding.reshard(y, sharding)

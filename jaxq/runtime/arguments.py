@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +18,9 @@ from jaxq.formats.rotation import RotatedArray
 _SMALLEST_F32 = 2.0**-149
 
 
-def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, min_ndim: int = 1) -> jax.Array:
+def array(name: str, value: object, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, min_ndim: int = 1) -> jax.Array:
     """A JAX or NumPy array of one of these types. Nothing is narrowed on the way in."""
-    _require_array(name, value)
+    value = _require_array(name, value)
     if value.dtype not in dtypes:
         raise TypeError(f"{name} is {value.dtype}, but must be {_either(dtypes)}; convert it first")
     if value.ndim < min_ndim:
@@ -29,19 +28,19 @@ def array(name: str, value: Any, dtypes: Sequence[DTypeLike] = WIDE_DTYPES, *, m
     return jnp.asarray(value, value.dtype)
 
 
-def integers(name: str, value: Any, least: int, most: int) -> jax.Array:
+def integers(name: str, value: object, least: int, most: int) -> jax.Array:
     """Any integer type. The range is checked if it `is_visible`."""
-    _require_array(name, value)
+    value = _require_array(name, value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} is {value.dtype}, but must hold integers; convert it first")
     if is_visible(value) and value.size:
-        seen: Any = np.asarray(value)
+        seen: np.ndarray = np.asarray(value)
         if (outside := seen[(seen < least) | (seen > most)]).size:
             raise ValueError(f"{name} holds {outside[0]}, but its values must be from {least} to {most}")
     return jnp.asarray(value)
 
 
-def is_visible(value: Any) -> bool:
+def is_visible(value: object) -> bool:
     """Whether this process can read the values: they are not traced, and no part is only on another's devices."""
     if isinstance(value, jax.core.Tracer):
         return False
@@ -69,44 +68,44 @@ def shaped(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) ->
     return value
 
 
-def dtype(name: str, value: DTypeLike, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> np.dtype[Any]:
+def dtype(name: str, value: DTypeLike, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> np.dtype:
     resolved = jnp.dtype(value)
     if resolved not in dtypes:
         raise TypeError(f"{name} is {resolved}; use {_either(dtypes)}")
     return resolved
 
 
-def qarray(name: str, value: Any) -> QArray:
+def qarray(name: str, value: object) -> QArray:
     if not isinstance(value, QArray):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a QArray, from jaxq.quantize or QArray.from_parts")
     value.check()
     return jax.tree.map(jnp.asarray, value)
 
 
-def operand(name: str, value: Any) -> jax.Array | QArray:
+def operand(name: str, value: object) -> jax.Array | QArray:
     return qarray(name, value) if isinstance(value, QArray) else array(name, value)
 
 
-def weight_for(x: Any, w: Any) -> None:
+def weight_for(x: jax.Array | QArray | RotatedArray, w: jax.Array | QArray | RotatedArray) -> None:
     if len(w.shape) != 2 or w.shape[1] != x.shape[-1]:
         raise ValueError(
             f"x has shape {x.shape} and w {w.shape}, but w must be [N, K] = [out, in] with K = {x.shape[-1]}"
         )
 
 
-def bias_for(bias: Any, w: Any) -> jax.Array | None:
+def bias_for(bias: ArrayLike | None, w: jax.Array | QArray | RotatedArray) -> jax.Array | None:
     return None if bias is None else shaped("bias", array("bias", bias), w.shape[:-1], "one value for each row of w")
 
 
 def out_dtype_for(
     value: DTypeLike | None, x: jax.Array | QArray | RotatedArray, dtypes: Sequence[DTypeLike] = WIDE_DTYPES
-) -> np.dtype[Any]:
+) -> np.dtype:
     """A product's. By default x's type, or bf16 if x is quantized."""
     default = BF16 if isinstance(x, QArray | RotatedArray) else x.dtype
     return dtype("out_dtype", default if value is None else value, dtypes)
 
 
-def quantizable(x: Any, format: Format) -> jax.Array:
+def quantizable(x: object, format: Format) -> jax.Array:
     x = array("x", x)
     if x.shape[-1] % format.codes_per_byte:
         raise ValueError(
@@ -141,21 +140,22 @@ def scale(name: str, value: ArrayLike | None, format: Format) -> jax.Array | Non
     return lax.stop_gradient(value).astype(F32).reshape(())
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} is {value!r}, but must be a positive, finite Python number")
     return float(value)
 
 
-def for_each_column(name: str, value: Any, width: int, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> jax.Array:
+def for_each_column(name: str, value: object, width: int, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> jax.Array:
     return shaped(name, array(name, value, dtypes), (width,), "one value for each column")
 
 
-def _require_array(name: str, value: Any) -> None:
+def _require_array(name: str, value: object) -> jax.Array | np.ndarray | np.generic:
     if isinstance(value, RotatedArray):
         raise TypeError(f"{name} is a RotatedArray; pass it to rotated_linear, or dequantize_rotated it first")
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
+    return value
 
 
 def _either(dtypes: Sequence[DTypeLike]) -> str:

@@ -6,14 +6,14 @@ offsets under `vmap`, and warns of Pallas Triton's deprecation from inside the c
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence, Set
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Effect, Primitive
 from jax.interpreters import batching, mlir
 
+from jaxq.formats.typing import AnyArray, PyTree
 from jaxq.runtime import private_jax
 
 OFFSET_LIMIT = 2**31  # Pallas Triton's offsets wrap here.
@@ -25,13 +25,13 @@ _kernel_p.multiple_results = True
 
 
 def call_kernel(
-    kernel: Callable[..., Any], on_cpu: Callable[..., Any], partitioned: Callable[..., Any], *args: Any
-) -> Any:
+    kernel: Callable[..., PyTree], on_cpu: Callable[..., PyTree], partitioned: Callable[..., PyTree], *args: PyTree
+) -> PyTree:
     """`kernel(*args)`, unless the program turns out to be for a CPU, or for XLA to partition. Use it under `jit`."""
     leaves, structure = jax.tree.flatten(args)
     output_structures = []
 
-    def flattened(function: Callable[..., Any]) -> Flat:
+    def flattened(function: Callable[..., PyTree]) -> Flat:
         def call(*leaves: jax.Array) -> list[jax.Array]:
             outputs, output_structure = jax.tree.flatten(function(*jax.tree.unflatten(structure, leaves)))
             output_structures.append(output_structure)
@@ -47,24 +47,26 @@ def call_kernel(
     return jax.tree.unflatten(output_structures[0], outputs)
 
 
-def _plain(avals: Sequence[Any]) -> list[Any]:
+def _plain(avals: Sequence[AnyArray]) -> list[jax.core.ShapedArray]:
     """Without their `shard_map` axes, which mean nothing inside a kernel."""
     return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
 
-def _trace(kernel: Flat, avals: Sequence[Any]) -> Any:
+def _trace(kernel: Flat, avals: Sequence[AnyArray]) -> ClosedJaxpr:
     with private_jax.unchecked_varying_axes():
         return jax.make_jaxpr(kernel)(*_plain(avals))
 
 
 @_kernel_p.def_effectful_abstract_eval
-def _abstract_eval(*avals: Any, kernel: Flat, **_others: Flat) -> tuple[list[Any], Any]:
+def _abstract_eval(
+    *avals: jax.core.ShapedArray, kernel: Flat, **_others: Flat
+) -> tuple[list[jax.core.ShapedArray], Set[Effect]]:
     traced = _trace(kernel, avals)
     return _plain(traced.out_avals), traced.effects
 
 
-def _lowering(parameter: str) -> Callable[..., Any]:
-    def lower(context: Any, *operands: Any, **functions: Flat) -> Any:
+def _lowering(parameter: str) -> Callable[..., PyTree]:
+    def lower(context: mlir.LoweringRuleContext, *operands: PyTree, **functions: Flat) -> PyTree:
         with private_jax.unchecked_varying_axes(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
             plain = context.replace(avals_in=_plain(context.avals_in))
@@ -78,8 +80,8 @@ def _lowering(parameter: str) -> Callable[..., Any]:
 
 
 def _batch(
-    _axis: Any, args: Sequence[jax.Array], axes: Sequence[int | None], **functions: Flat
-) -> tuple[Any, Sequence[int | None]]:
+    _axis: object, args: Sequence[jax.Array], axes: Sequence[int | None], **functions: Flat
+) -> tuple[Sequence[jax.Array], Sequence[int | None]]:
     mapped = {index: jax.numpy.moveaxis(args[index], axis, 0) for index, axis in enumerate(axes) if axis is not None}
     if not mapped:
         outputs = _kernel_p.bind(*args, **functions)

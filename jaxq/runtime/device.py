@@ -3,9 +3,10 @@
 import dataclasses
 import math
 import re
-from typing import Any
 
 import jax
+
+from jaxq.formats.typing import PyTree
 
 HOPPER = (9, 0)
 
@@ -16,7 +17,7 @@ class Device:
 
     name: str
     capability: tuple[int, ...] | None = None
-    cores: int = 2  # The interpreter's: enough to share out tiles.
+    sm_count: int = 2  # The interpreter's: enough to share out tiles.
 
     @property
     def interprets(self) -> bool:
@@ -43,14 +44,14 @@ class Device:
 CPU = Device("cpu")
 
 
-def home_of(*arrays: Any) -> Any:
+def home_of(*arrays: PyTree) -> jax.Device:
     """The JAX device to which these arrays are committed, else the default one."""
     concrete = [a for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)]
     device = next((next(iter(a.devices())) for a in concrete if a.committed), jax.default_device.value)
     return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
 
 
-def device_for(*arrays: Any) -> Device:
+def device_for(*arrays: PyTree) -> Device:
     """The device on which an op on these arrays runs, or for which it is being compiled ahead of time."""
     device = home_of(*arrays)
     abstract = jax.sharding.get_abstract_mesh().abstract_device

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxq.formats.typing import PyTree
 from jaxq.runtime.device import home_of
 from jaxq.runtime.dispatch import Choice, listener
 
@@ -27,7 +27,7 @@ class Explanation:
         return "\n".join(lines) or "no jaxq op is called"
 
 
-def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(fn: Callable[..., object], *args: PyTree, **kwargs: PyTree) -> Explanation:
     """Which kernel each op in `fn(*args, **kwargs)` would run, and why not a faster one. Nothing is computed.
 
     Arrays may be given as `jax.ShapeDtypeStruct`s. Other arguments, such as a format's name, reach `fn` as they are.

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jaxq.formats.typing import Memory
 
 _HEIGHTS = (8, 16, 32, 64, 128, 256)
 
@@ -23,8 +25,8 @@ class Groups:
         height: The most rows in a tile.
     """
 
-    tiles: Any
-    count: Any
+    tiles: Memory
+    count: Memory
     height: int = dataclasses.field(metadata={"static": True})
 
     @classmethod

@@ -12,20 +12,21 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxq.formats.bits import unfolded
-from jaxq.formats.qarray import QArray
+from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.sharding import Names, count_of, names_of, refuse_cuts, shardings_of, spec_of
+from jaxq.formats.typing import PyTree
 from jaxq.runtime import private_jax
 
+_NO_MESH = AbstractMesh((), ())
 _FIX = "move it with jax.sharding.reshard, since jaxq gathers nothing by itself"
 
 
@@ -33,7 +34,7 @@ _FIX = "move it with jax.sharding.reshard, since jaxq gathers nothing by itself"
 class Axes:
     """The mesh axes of each label. Rows have a label for each axis: its number."""
 
-    mesh: Any = None
+    mesh: AbstractMesh = _NO_MESH
     names: dict[str | int, Names] = dataclasses.field(default_factory=dict)
     rank: int = 0  # Of the rows.
 
@@ -43,7 +44,7 @@ class Axes:
     def sum(self, x: jax.Array, labels: str) -> jax.Array:
         return lax.psum(x, self(labels)) if self(labels) else x
 
-    def index(self, labels: str) -> Any:
+    def index(self, labels: str) -> jax.Array | int:
         """Which shard this is."""
         return lax.axis_index(self(labels)) if self(labels) else 0
 
@@ -76,7 +77,7 @@ class Axes:
         return [self("*") if label == "#" else self.names.get(label, ()) for label in self.expand(labels)]
 
 
-def over_shards(body: Callable[..., Any], results: Any, **arguments: tuple[Any, Any]) -> Any:
+def over_shards(body: Callable[..., PyTree], results: PyTree, **arguments: tuple[PyTree, PyTree]) -> PyTree:
     """`body(axes, *values)`, given each argument as `(value, labels)`. Labels are a string, or a pytree of them."""
     values = jax.tree.map(unfolded, tuple(value for value, _ in arguments.values()))
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(values))
@@ -96,14 +97,14 @@ def over_shards(body: Callable[..., Any], results: Any, **arguments: tuple[Any, 
         )(*jax.sharding.reshard(values, shardings))
 
 
-def shared_maximum(x: jax.Array, *axis_names: Any) -> jax.Array:
+def shared_maximum(x: jax.Array, *axis_names: Hashable | None) -> jax.Array:
     """Of f32 magnitudes or their bits, on bits so that NaN wins. Each further argument is None, an axis or a tuple."""
     if not (names := tuple(jax.tree.leaves(axis_names))):
         return x
     return lax.bitcast_convert_type(lax.pmax(lax.bitcast_convert_type(x, np.int32), names), x.dtype)
 
 
-def warn_of_auto_axes(op: str, backend: str | None, weights: Any) -> None:
+def warn_of_auto_axes(op: str, backend: str | None, weights: PyTree) -> None:
     """Types do not tell how an array is split over those, nor what XLA will do about it."""
     mesh = jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
     if backend is None and count_of(mesh.auto_axes, mesh) > 1:
@@ -114,7 +115,7 @@ def warn_of_auto_axes(op: str, backend: str | None, weights: Any) -> None:
         )
 
 
-def _labelled(arguments: dict[str, tuple[Any, Any]]) -> Iterator[tuple[str, Any, str]]:
+def _labelled(arguments: dict[str, tuple[PyTree, PyTree]]) -> Iterator[tuple[str, Operand, str]]:
     """Each array and QArray, with its name and labels."""
     for name, (value, labels) in arguments.items():
         spread = jax.tree.leaves(jax.tree.broadcast(labels, jax.tree.map(lambda _: 0, value, is_leaf=_is_qarray)))
@@ -122,15 +123,15 @@ def _labelled(arguments: dict[str, tuple[Any, Any]]) -> Iterator[tuple[str, Any,
             yield name + jax.tree_util.keystr(path), array, own or "_" * array.ndim
 
 
-def _is_qarray(node: Any) -> bool:
+def _is_qarray(node: object) -> bool:
     return isinstance(node, QArray)
 
 
-def _resolve(mesh: Any, arrays: Sequence[tuple[str, Any, str]]) -> Axes:
+def _resolve(mesh: AbstractMesh, arrays: Sequence[tuple[str, Operand, str]]) -> Axes:
     axes = Axes(mesh, rank=next((array.ndim - len(own) + 1 for _, array, own in arrays if "*" in own), 0))
     sources: dict[str | int, str] = {}
     for name, array, own in arrays:
-        spec = jax.typeof(array.codes if _is_qarray(array) else array).sharding.spec
+        spec = jax.typeof(array.codes if isinstance(array, QArray) else array).sharding.spec
         for axis, (label, names) in enumerate(zip(axes.expand(own), names_of(spec, array.ndim), strict=True)):
             if not names or label == "#":
                 continue
@@ -141,7 +142,7 @@ def _resolve(mesh: Any, arrays: Sequence[tuple[str, Any, str]]) -> Axes:
                 raise ValueError(f"{source}, but {sources[label]}, and they must agree; {_FIX}")
             sources.setdefault(label, source)
     for labels in {own for _, _, own in arrays}:  # Rows meet every other axis, and those of one array each other.
-        holders: dict[Any, str | int] = {}
+        holders: dict[Hashable, str | int] = {}
         for label in axes.expand("*" + labels):
             for mesh_axis in axes.names.get(label, ()):
                 if (other := holders.setdefault(mesh_axis, label)) != label:

@@ -1,7 +1,6 @@
 """A layer's passes in formats that Hopper's tensor cores lack: operands are rounded, and multiplied exactly in bf16."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,13 +40,21 @@ def forward(
 
 
 def backward(
-    target: Target, recipe: Recipe, batch: Names, w_dtype: np.dtype[Any], g: jax.Array, x: Any, w: Any, key: Any
+    target: Target,
+    recipe: Recipe,
+    batch: Names,
+    w_dtype: np.dtype,
+    g: jax.Array,
+    x: QArray | None,
+    w: QArray | None,
+    key: jax.Array | None,
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """The gradients at the rounded x and w, passed straight through the rounding."""
     others = target.beside_a_product()
-    key = jax.random.fold_in(key, jax.lax.axis_index(batch)) if batch and recipe.stochastic else key
+    key = key if recipe.stochastic else None
+    key = jax.random.fold_in(key, jax.lax.axis_index(batch)) if batch and key is not None else key
 
-    def product(number: int, left: jax.Array, saved: QArray, dtype: np.dtype[Any]) -> jax.Array:
+    def product(number: int, left: jax.Array, saved: QArray, dtype: np.dtype) -> jax.Array:
         if recipe.gradient is None:
             values = dequantize(saved, g.dtype, backend=others.backend)
             if target.device.interprets:  # On a CPU, XLA lacks a bf16 dot for some layouts.
@@ -56,7 +63,7 @@ def backward(
         operands = []
         for side, values in enumerate((left, dequantize(saved, F32, backend=others.backend).T)):
             values = pad_to(values, (len(values), round_up(values.shape[1], _DEPTH_MULTIPLE)))
-            noise = jax.random.fold_in(key, 2 * number + side) if recipe.stochastic else None
+            noise = None if key is None else jax.random.fold_in(key, 2 * number + side)
             rotated = _rotate(values) if recipe.hadamard else values
             split = () if side and saved is w else batch
             operands.append(quantize_on(others, recipe.gradient, split, rotated, None, noise))
@@ -65,7 +72,7 @@ def backward(
     return product(0, g, w, g.dtype) if w else None, product(1, g.T, x, w_dtype) if x else None
 
 
-def _product(target: Target, x: QArray, w: QArray, bias: jax.Array | None, dtype: np.dtype[Any]) -> jax.Array:
+def _product(target: Target, x: QArray, w: QArray, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
     """bf16 holds x's values exactly, but for its global scale, which joins w's if w has one."""
     if x.global_scale is not None and w.global_scale is not None:
         w = dataclasses.replace(w, global_scale=x.global_scale * w.global_scale)

@@ -1,7 +1,7 @@
 """A layer's passes on the FP8 tensor cores."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,24 +27,42 @@ def saved_formats(recipe: Recipe) -> tuple[Format, Format]:
 
 
 def forward(
-    target: Target, recipe: Recipe, batch: Names, wants: tuple[bool, bool], x: Any, w: Any, bias: Any, given: Any
-) -> tuple[jax.Array, QArray | None, QArray | None, list[Any]]:
+    target: Target,
+    recipe: Recipe,
+    batch: Names,
+    wants: tuple[bool, bool],
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    given: Sequence[jax.Array | None],
+) -> tuple[jax.Array, QArray | None, QArray | None, list[jax.Array | None]]:
     """The result, what the gradients of w and of x need, and the amaxes if scales are `given`."""
     x_format, w_format = saved_formats(recipe)
     qx, saved_x, x_amax = cast(target, recipe, batch, x, (recipe.activation, x_format if wants[1] else None), given[0])
     qw, saved_w, w_amax = cast(target, recipe, (), w, (recipe.weight, w_format if wants[0] else None), given[1])
+    assert qx
+    assert qw
     y = target.run(matmul.linear, qx, qw, bias, None, out_dtype=x.dtype, fast_accum=recipe.fast_accum)
     return y, saved_x, saved_w, [x_amax, w_amax]
 
 
 def backward(
-    target: Target, recipe: Recipe, batch: Names, w_dtype: np.dtype[Any], g: jax.Array, x: Any, w: Any, given: Any
+    target: Target,
+    recipe: Recipe,
+    batch: Names,
+    w_dtype: np.dtype,
+    g: jax.Array,
+    x: QArray | None,
+    w: QArray | None,
+    given: jax.Array | None,
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None]:
     """The gradients of x and w, and g's amax if its scale is `given`."""
     formats = recipe.gradient if w else None, recipe.gradient if x else None
     by_row, by_column, amax = cast(target, recipe, batch, g, formats, given)
     dx, dw = (
-        target.run(matmul.linear, left, right, None, None, out_dtype=dtype, fast_accum=False) if right else None
+        target.run(matmul.linear, left, right, None, None, out_dtype=dtype, fast_accum=False)
+        if left and right
+        else None
         for left, right, dtype in ((by_row, w, g.dtype), (by_column, x, w_dtype))
     )
     return dx, dw, amax
@@ -58,13 +76,15 @@ def cast(
     outers = _outer_scales(target, recipe, batch, x, formats, None if given is None else given.reshape(1, 1))
     *sides, amax = target.run(quantizers.cast, x, outers, formats=formats, measures=given is not None)
     first, second = (
-        QArray(side[0], side[1] if outer is None else outer, None, format) if format else None
+        QArray(side[0], side[1] if outer is None else outer, None, format) if side and format else None
         for side, outer, format in zip(sides, outers, formats, strict=True)
     )
     return first, second, None if amax is None else amax.reshape(())
 
 
-def _outer_scales(target: Target, recipe: Recipe, batch: Names, x: jax.Array, formats: Formats, given: Any) -> Any:
+def _outer_scales(
+    target: Target, recipe: Recipe, batch: Names, x: jax.Array, formats: Formats, given: jax.Array | None
+) -> tuple[jax.Array | None, jax.Array | None]:
     format = formats[0] or formats[1]
     if format and format.per_tensor and given is None:
         given = shared_maximum(target.run(quantizers.outer_scale, x, format=format), batch)
@@ -73,14 +93,16 @@ def _outer_scales(target: Target, recipe: Recipe, batch: Names, x: jax.Array, fo
         given = jnp.where(given > 0, given, scales.f32_scale(own, format, PORTABLE))
     elif given is not None:
         given = scales.fixed_scale(given)
-    maxima: tuple[Any, Any] = None, None
+    maxima: tuple[jax.Array | None, jax.Array | None] = None, None
     if any(each and each.block == (1, None) for each in formats):
         rows, columns = target.run(quantizers.maxima, x, None)
         maxima = rows, shared_maximum(columns, batch)
 
-    def outer(format: Format | None, amaxes: Any) -> jax.Array | None:
+    def outer(format: Format | None, amaxes: jax.Array | None) -> jax.Array | None:
         if format is None or format.block[1]:
             return None
-        return given if format.per_tensor else scales.f32_scale(amaxes.reshape(-1, 1), format, PORTABLE)
+        return (
+            given if format.per_tensor or amaxes is None else scales.f32_scale(amaxes.reshape(-1, 1), format, PORTABLE)
+        )
 
-    return tuple(map(outer, formats, maxima))
+    return outer(formats[0], maxima[0]), outer(formats[1], maxima[1])

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
+from jaxq.formats.typing import PyTree
 from jaxq.runtime import arguments
 from jaxq.training.passes import backward, forward
 from jaxq.training.recipes import Recipe, get_recipe
@@ -17,11 +19,11 @@ class _Static(NamedTuple):
     recipe: Recipe
     axis_name: Hashable | None
     backend: str | None
-    w_dtype: Any
-    bias_dtype: Any
+    w_dtype: np.dtype
+    bias_dtype: np.dtype | None
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, PyTree]:
         return {"recipe": self.recipe, "axis_name": self.axis_name, "backend": self.backend}
 
 
@@ -31,7 +33,7 @@ def linear(
     bias: ArrayLike | None = None,
     *,
     recipe: str | Recipe = "fp8",
-    state: Any = None,
+    state: jax.Ref | None = None,
     key: jax.Array | None = None,
     axis_name: Hashable | None = None,
     backend: str | None = None,
@@ -57,7 +59,7 @@ def linear(
     return _linear(static, *_varying_alike(x, w, bias), scales, state, key)
 
 
-def _varying_alike(*arrays: Any) -> Any:
+def _varying_alike(*arrays: jax.Array | None) -> tuple[jax.Array | None, ...]:
     """Under `shard_map`, JAX then sums the gradient of what was the same on every device."""
     varying = frozenset().union(*(jax.typeof(each).mat.varying for each in jax.tree.leaves(arrays)))
     return jax.tree.map(
@@ -66,17 +68,33 @@ def _varying_alike(*arrays: Any) -> Any:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _linear(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any, _state: Any, _key: Any) -> jax.Array:
+def _linear(
+    static: _Static,
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    scales: jax.Array | None,
+    _state: object,
+    _key: object,
+) -> jax.Array:
     return forward(x, w, bias, scales=scales, wants=(False, False), **static.options)[0]
 
 
-def _forward(static: _Static, x: jax.Array, w: jax.Array, bias: Any, scales: Any, state: Any, key: Any) -> Any:
+def _forward(
+    static: _Static,
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    scales: jax.Array | None,
+    state: jax.Ref | None,
+    key: jax.Array | None,
+) -> tuple[jax.Array, PyTree]:
     jax.jit(_refuse_tangents)(x, w)  # Under vmap, custom_jvp alone takes no NumPy array.
     y, saved = forward(x, w, bias, scales=scales, **static.options)
     return y, (saved, scales, state, key)
 
 
-def _backward(static: _Static, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
+def _backward(static: _Static, residuals: PyTree, g: jax.Array) -> tuple[jax.Array | None, ...]:
     saved, scales, state, key = residuals
     _refuse_tangents(g)
     dx, dw, dbias, amaxes = backward(saved, g, w_dtype=static.w_dtype, scales=scales, key=key, **static.options)
@@ -95,5 +113,5 @@ def _refuse_tangents(*_arrays: jax.Array) -> float:
 
 
 @_refuse_tangents.defjvp
-def _(_primals: Any, _tangents: Any) -> Any:
+def _(_primals: object, _tangents: object) -> NoReturn:
     raise TypeError("training.linear has no second derivative, which rounding would make zero; use jaxq.linear")

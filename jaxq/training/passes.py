@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq.formats.dtypes import F32
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names
+from jaxq.formats.typing import AnyArray, PyTree
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.partitioning import Axes, over_shards, shared_maximum, warn_of_auto_axes
@@ -30,9 +31,9 @@ class Saved(NamedTuple):
         amaxes: None, or if scales were given, f32 [2].
     """
 
-    x: Any
-    w: Any
-    amaxes: Any
+    x: PyTree
+    w: PyTree
+    amaxes: AnyArray
 
 
 def forward(
@@ -102,7 +103,7 @@ def quantized_weight(w: ArrayLike, recipe: str | Recipe, *, scales: jax.Array | 
     return _quantized_weight(target_for("training.quantized_weight", None, w), recipe, w, given[1])
 
 
-def _checked(scales: jax.Array | None, recipe: Recipe) -> list[Any]:
+def _checked(scales: jax.Array | None, recipe: Recipe) -> list[jax.Array | None]:
     if scales is None:
         if recipe.history:
             raise ValueError("the recipe's scales come from a history; pass its state, from jaxq.training.new_state")
@@ -113,7 +114,7 @@ def _checked(scales: jax.Array | None, recipe: Recipe) -> list[Any]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _quantized_weight(target: Target, recipe: Recipe, w: jax.Array, scale: jax.Array | None) -> Any:
+def _quantized_weight(target: Target, recipe: Recipe, w: jax.Array, scale: jax.Array | None) -> QArray:
     def shard(_: Axes, w: jax.Array, scale: jax.Array | None) -> QArray | None:
         if recipe.on_fp8_cores:
             return fp8.cast(target, recipe, (), w, (recipe.weight, None), scale)[0]
@@ -124,11 +125,21 @@ def _quantized_weight(target: Target, recipe: Recipe, w: jax.Array, scale: jax.A
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _forward(
-    target: Target, recipe: Recipe, outer: Names, wants: tuple[bool, bool], x: Any, w: Any, bias: Any, given: list[Any]
+    target: Target,
+    recipe: Recipe,
+    outer: Names,
+    wants: tuple[bool, bool],
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    given: list[jax.Array | None],
 ) -> tuple[jax.Array, Saved]:
-    def shard(axes: Axes, x: jax.Array, w: jax.Array, bias: Any, given: list[Any]) -> tuple[jax.Array, Saved]:
+    def shard(
+        axes: Axes, x: jax.Array, w: jax.Array, bias: jax.Array | None, given: list[jax.Array | None]
+    ) -> tuple[jax.Array, Saved]:
         axes.keep_rows("x", x.shape, _rows_in_a_block(recipe))
-        rows, batch, amaxes = as_rows(x), outer + axes("*"), [None]
+        rows, batch = as_rows(x), outer + axes("*")
+        amaxes: list[jax.Array | None] = [None]
         if recipe.on_fp8_cores:
             y, saved_x, saved_w, amaxes = fp8.forward(target, recipe, batch, wants, rows, w, bias, given)
         else:
@@ -146,9 +157,18 @@ def _forward(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _backward(
-    target: Target, recipe: Recipe, outer: Names, w_dtype: np.dtype[Any], saved: Saved, g: Any, given: Any, key: Any
+    target: Target,
+    recipe: Recipe,
+    outer: Names,
+    w_dtype: np.dtype,
+    saved: Saved,
+    g: jax.Array,
+    given: list[jax.Array | None],
+    key: jax.Array | None,
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
-    def shard(axes: Axes, saved: Saved, g: jax.Array, given: list[Any], key: Any) -> tuple[Any, ...]:
+    def shard(
+        axes: Axes, saved: Saved, g: jax.Array, given: list[jax.Array | None], key: jax.Array | None
+    ) -> tuple[jax.Array | None, ...]:
         rows, batch, dtype, amax = as_rows(g), outer + axes("*"), F32 if axes("*") else w_dtype, None
         formats = fp8.saved_formats(recipe) if recipe.on_fp8_cores else (recipe.activation, recipe.weight)
         x, w = (

@@ -1,7 +1,7 @@
 """The table of recipes."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxq.formats.dtypes import E8M0, F32
 from jaxq.formats.format import FORMATS, Format, get_format
@@ -54,7 +54,7 @@ def recipe_names() -> tuple[str, ...]:
     return tuple(_RECIPES)
 
 
-def get_recipe(recipe: str | Recipe, **changes: Any) -> Recipe:
+def get_recipe(recipe: str | Recipe, **changes: str | Format | int | None) -> Recipe:
     """The recipe of that name, or that `Recipe`, with some attributes changed. Formats may be given by name.
 
     `stochastic` and `hadamard` round gradients to the activations' format, unless `gradient` names another.
@@ -65,7 +65,7 @@ def get_recipe(recipe: str | Recipe, **changes: Any) -> Recipe:
         recipe = _RECIPES[recipe]
     if unknown := changes.keys() - Recipe._fields:
         raise TypeError(f"a recipe has no {min(unknown)!r}; it has: {', '.join(Recipe._fields)}")
-    recipe = recipe._replace(**changes)
+    recipe = recipe._replace(**changes)  # type: ignore[arg-type]
     activation, weight = get_format(recipe.activation), get_format(recipe.weight)
     gradient = None if recipe.gradient is None else get_format(recipe.gradient)
     if gradient is None and (recipe.stochastic or recipe.hadamard):

@@ -6,7 +6,6 @@ is used or recomputed in it. Users store this array, so its layout must not chan
 """
 
 import inspect
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +14,18 @@ from jaxq.formats import scales
 from jaxq.formats.bits import magnitude
 from jaxq.formats.dtypes import F32
 from jaxq.formats.primitives import PORTABLE
+from jaxq.formats.typing import PyTree
 from jaxq.training.recipes import Recipe, get_recipe
 
 
-def new_state(recipe: str | Recipe = "fp8_delayed") -> Any:
+def new_state(recipe: str | Recipe = "fp8_delayed") -> jax.Ref:
     """A `jax.Ref` for one layer. Store `state[...]`, and restore it by assigning to that."""
     # Where JAX differentiates Refs by default, `jax.checkpoint` refuses them.
-    options: dict[str, Any] = {"grad": False} if "grad" in inspect.signature(jax.new_ref).parameters else {}
+    options: dict[str, PyTree] = {"grad": False} if "grad" in inspect.signature(jax.new_ref).parameters else {}
     return jax.new_ref(jnp.zeros((3, 1 + get_recipe(recipe).history), F32), **options)
 
 
-def advance(states: Any) -> None:
+def advance(states: PyTree) -> None:
     """Ends a step for a pytree of states. Call it once for each update of the weights."""
     for state in jax.tree.leaves(states):
         state[...] = advanced(state[...])

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from torch import Tensor
 import jaxq
 from torch_bridge import ops
 from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.typing import TreeFunction
 from torch_bridge.runtime.wrapper import define_op
 
 _ROWS, _DEPTH, _MOST_GROUPS = 1024, 4096, 8
@@ -42,7 +43,7 @@ def register_twin(w: Tensor) -> bool:
     return twin is not None
 
 
-def _wo_a_view(w: Any) -> Tensor | None:
+def _wo_a_view(w: object) -> Tensor | None:
     """[G, 1024, 4096], for a bf16 tensor with that many elements and G from 1 to 8."""
     if not isinstance(w, Tensor) or w.dtype != torch.bfloat16:
         return None
@@ -54,7 +55,7 @@ def _wo_a_view(w: Any) -> Tensor | None:
     return w.view(groups, _ROWS, _DEPTH) if w.is_contiguous() else None
 
 
-def _patch_kernels(model_module: Any, kernel_module: Any) -> None:
+def _patch_kernels(model_module: ModuleType, kernel_module: ModuleType) -> None:
     """Sends weights that have a twin to our product. If either module is not as expected, nothing changes."""
     kernel_name = getattr(kernel_module, "__name__", kernel_module)
     for name in _EXPECTED:
@@ -71,8 +72,8 @@ def _patch_kernels(model_module: Any, kernel_module: Any) -> None:
         setattr(kernel_module, name, wrapper)
 
 
-def _preferring_twin(product: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(x: Tensor, weight: Tensor) -> Any:
+def _preferring_twin(product: TreeFunction, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def wrapper(x: Tensor, weight: Tensor) -> Tensor:
         twin = _twins.get(weight.data_ptr())
         return original(x, weight) if twin is None or twin.shape.numel() != weight.numel() else product(x, twin)
 
@@ -81,6 +82,7 @@ def _preferring_twin(product: Callable[..., Any], original: Callable[..., Any]) 
 
 def _jax_mxfp8_product(x: jax.Array, w: jaxq.QArray) -> tuple[jax.Array, jax.Array]:
     q = jaxq.batched_linear(x, w, out_format="mxfp8")
+    assert isinstance(q, jaxq.QArray)
     codes, scales = q.codes.view(jnp.uint8), q.scales.view(jnp.uint8)
     # SGLang multiplies a block of the smallest scale by zero, which leaves only the signs.
     codes = jnp.where(jnp.repeat(scales == 0, 32, -1), codes & 0x80, codes)

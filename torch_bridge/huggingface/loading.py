@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import jax
 import torch
@@ -14,6 +15,10 @@ from torch_bridge.nn.linear import PackedWeight, QuantizedLinear
 from torch_bridge.runtime.devices import jax_device
 from torch_bridge.runtime.dtypes import to_jax_dtype, to_torch_dtype
 from torch_bridge.runtime.transfer import to_torch
+from torch_bridge.runtime.typing import PyTree
+
+if TYPE_CHECKING:
+    import transformers
 
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _GPT_OSS_STACKS = ("gate_up_proj", "down_proj")
@@ -25,7 +30,7 @@ def load_model(
     dtype: torch.dtype | None = None,
     device: torch.device | str = "cpu",
     act_format: str | jaxq.Format | None = None,
-) -> Any:
+) -> "transformers.PreTrainedModel":
     """A transformers causal language model, whose quantized linear layers, and gpt-oss's experts, stay packed.
 
     It runs no remote code.
@@ -88,7 +93,7 @@ def load_model(
     return model.to(device).eval()
 
 
-def _config(checkpoint: jaxq.Checkpoint) -> Any:
+def _config(checkpoint: jaxq.Checkpoint) -> "transformers.PreTrainedConfig":
     import transformers
 
     model_type = checkpoint.config.get("model_type")
@@ -118,7 +123,9 @@ def _stored_dtype(checkpoint: jaxq.Checkpoint) -> torch.dtype:
     return next((each for each in map(to_torch_dtype, matrices) if each.is_floating_point), torch.bfloat16)
 
 
-def _packed_experts(checkpoint: jaxq.Checkpoint, skeleton: Any) -> dict[str, jaxq.ExpertVariant]:
+def _packed_experts(
+    checkpoint: jaxq.Checkpoint, skeleton: "transformers.PreTrainedModel"
+) -> dict[str, jaxq.ExpertVariant]:
     """gpt-oss's expert layers, by their modules' names."""
     return {
         name: jaxq.get_variant("gpt_oss")._replace(limit=float(module.limit), slope=float(module.alpha))
@@ -128,7 +135,9 @@ def _packed_experts(checkpoint: jaxq.Checkpoint, skeleton: Any) -> dict[str, jax
     }
 
 
-def _packed_layers(checkpoint: jaxq.Checkpoint, skeleton: Any, stacks: set[str]) -> dict[str, str]:
+def _packed_layers(
+    checkpoint: jaxq.Checkpoint, skeleton: "transformers.PreTrainedModel", stacks: set[str]
+) -> dict[str, str]:
     """The model's linear layer for each quantized weight that has one."""
     linear = {f"{name}.weight": name for name, module in skeleton.named_modules() if type(module) is nn.Linear}
     linear |= {name.removeprefix(f"{skeleton.base_model_prefix}."): module for name, module in linear.items()}
@@ -156,7 +165,7 @@ def _state(
     return state
 
 
-def _refuse_misfits(checkpoint: jaxq.Checkpoint, model: str, report: dict[str, Any]) -> None:
+def _refuse_misfits(checkpoint: jaxq.Checkpoint, model: str, report: dict[str, Collection[PyTree]]) -> None:
     """transformers would go on, with random weights in the gaps."""
     if missing := report["missing_keys"]:
         raise jaxq.CheckpointError(f"{checkpoint.folder} lacks {min(missing)!r}, which a {model} needs")

@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import jax
+import numpy as np
 import torch
 from torch import nn
 
@@ -16,6 +18,7 @@ from torch_bridge.runtime import private
 from torch_bridge.runtime.program import as_runtime_errors
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.transfer import to_jax
+from torch_bridge.runtime.typing import PyTree
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -99,12 +102,12 @@ def advance(model: nn.Module) -> None:
         state.copy_(advanced(state))
 
 
-def export(model: nn.Module) -> dict[str, Any]:
+def export(model: nn.Module) -> dict[str, jax.Array | jaxq.QArray | np.ndarray]:
     """A model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in].
 
     A `RotatedLinear` has the fields of its `RotatedArray` instead.
     """
-    tensors: dict[str, Any] = (model := private.unwrapped(model)).state_dict()
+    tensors: dict[str, PyTree] = (model := private.unwrapped(model)).state_dict()
     for name, layer in model.named_modules(remove_duplicate=False):
         prefix = f"{name}.".lstrip(".")
         if isinstance(layer, TrainingLinear):
@@ -142,7 +145,7 @@ def linear_weight(module: nn.Module) -> torch.Tensor | None:
     return module.get_parameter("weight").T if is_conv1d else None
 
 
-def _layers(model: nn.Module, skip: Iterable[str]) -> dict[str, Any]:
+def _layers(model: nn.Module, skip: Iterable[str]) -> dict[str, PyTree]:
     patterns = [skip] if isinstance(skip, str) else list(skip)
     layers = {
         name: module
@@ -165,7 +168,7 @@ def _naming(layer: str) -> Iterator[None]:
         raise RuntimeError(f"cannot quantize {layer}.weight: {error}") from error
 
 
-def _replace(model: nn.Module, layers: dict[str, Any], replacements: Mapping[Any, nn.Module]) -> None:
+def _replace(model: nn.Module, layers: dict[str, nn.Module], replacements: Mapping[nn.Module, nn.Module]) -> None:
     for name, layer in layers.items():
         model.set_submodule(name, replacements[layer].train(layer.training))
     # In evaluation, torch's fused encoder would read the layers' weights and never call them.

@@ -1,7 +1,8 @@
 """Expert layers."""
 
-from typing import Any, Self
+from typing import Self
 
+import jax
 from torch import Tensor, nn
 
 import jaxq
@@ -10,12 +11,15 @@ from torch_bridge.ops.arguments import Format
 from torch_bridge.ops.experts import Stacked, moe
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.transfer import to_torch
+from torch_bridge.runtime.typing import PyTree
 from torch_bridge.runtime.wrapper import define_op
 
 Weight = Tensor | QTensor
 
 
-def _stack_in_jax(*weights: Any, **options: Any) -> Any:
+def _stack_in_jax(
+    *weights: jax.Array | jaxq.QArray, **options: PyTree
+) -> tuple[jax.Array | jaxq.QArray, jax.Array | None]:
     experts = jaxq.Experts(*weights, **options)
     return experts.gate_up, experts.gate_up_bias
 
@@ -65,7 +69,8 @@ class Experts(nn.Module):
 
     def _hold(self, layer: Stacked) -> None:
         super().__init__()
-        for name, value in zip(layer._fields[:4], layer, strict=False):
+        for name in layer._fields[:4]:
+            value = getattr(layer, name)
             if isinstance(value, QTensor):
                 self.add_module(name, PackedWeight(value))
             else:

@@ -1,7 +1,5 @@
 """A linear layer whose weight stays packed."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -78,7 +76,7 @@ def _encoding(format: jaxq.Format) -> bytes:
     return f"{format.element.name} {rows}x{columns} {format.scale_dtype.name}".encode()
 
 
-def refuse_other_encodings(layer: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+def refuse_other_encodings(layer: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
     """A hook for loading. Another format's bytes may have the right shapes, and would load without complaint."""
     for name, packed in layer.named_children():
         stored = state.get(f"{prefix}{name}.encoding")

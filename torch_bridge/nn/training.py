@@ -1,13 +1,15 @@
 """A linear layer that trains in a recipe."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import jaxq
 from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.typing import AutogradContext, PyTree
 from torch_bridge.runtime.wrapper import define_op
 
 Recipe = jaxq.training.Recipe
@@ -49,7 +51,7 @@ class TrainingLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.recipe.weight.name}"
 
 
-def _start_a_missing_history(layer: TrainingLinear, state: dict[str, Any], prefix: str, *_others: Any) -> None:
+def _start_a_missing_history(layer: TrainingLinear, state: dict[str, Tensor], prefix: str, *_others: object) -> None:
     """So that a checkpoint from before the conversion loads."""
     if layer.scaling is not None and f"{prefix}weight" in state:
         state.setdefault(f"{prefix}scaling", torch.zeros_like(layer.scaling))
@@ -59,16 +61,24 @@ class _Linear(torch.autograd.Function):
     """Not `wrap`'s gradient, which would save the unrounded input and round it again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, state: Any, recipe: Recipe, is_recorded: bool) -> Tensor:
+    def forward(
+        ctx: AutogradContext,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        state: Tensor | None,
+        recipe: Recipe,
+        is_recorded: bool,
+    ) -> Tensor:
         wants = is_recorded and ctx.needs_input_grad[0], is_recorded and ctx.needs_input_grad[1]
         y, saved_x, saved_w, amaxes, scales = _forward(x, w, bias, state, recipe, wants)
         ctx.save_for_backward(*saved_x, *saved_w, amaxes, scales)
         ctx.state, ctx.recipe, ctx.w_dtype = state, recipe, w.dtype
-        ctx.bias_dtype = bias.dtype if ctx.needs_input_grad[2] else None
+        ctx.bias_dtype = bias.dtype if bias is not None and ctx.needs_input_grad[2] else None
         return y
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, g: Tensor) -> tuple[Tensor | None, ...]:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             raise RuntimeError("a TrainingLinear has no second derivative; leave create_graph out, or skip the layer")
         seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device=g.device) if ctx.recipe.stochastic else None
@@ -82,19 +92,34 @@ def _scales(state: jax.Array | None, recipe: Recipe) -> jax.Array | None:
     return None if state is None else jaxq.training.scales_of(state.view("float32"), recipe)
 
 
-def _forward_in_jax(x: jax.Array, w: jax.Array, bias: Any, state: Any, recipe: Recipe, wants: Any) -> tuple[Any, ...]:
+def _forward_in_jax(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    state: jax.Array | None,
+    recipe: Recipe,
+    wants: tuple[bool, bool],
+) -> tuple[PyTree, ...]:
     scales = _scales(state, recipe)
     y, saved = jaxq.training.forward(x, w, bias, recipe=recipe, scales=scales, wants=wants)
     return y, saved.x or (None,) * 3, saved.w or (None,) * 3, saved.amaxes, scales
 
 
 def _backward_in_jax(
-    g: jax.Array, tensors: Any, state: Any, seed: Any, recipe: Recipe, w_dtype: Any, bias_dtype: Any
-) -> tuple[Any, ...]:
+    g: jax.Array,
+    tensors: Sequence[jax.Array | None],
+    state: jax.Array | None,
+    seed: jax.Array | None,
+    recipe: Recipe,
+    w_dtype: np.dtype,
+    bias_dtype: np.dtype | None,
+) -> tuple[jax.Array | None, ...]:
     x, w = (None if parts[0] is None else parts for parts in (tensors[:3], tensors[3:6]))
     saved, key = jaxq.training.Saved(x, w, tensors[6]), None if seed is None else jax.random.key(seed)
     dx, dw, dbias, amaxes = jaxq.training.backward(saved, g, recipe=recipe, w_dtype=w_dtype, scales=tensors[7], key=key)
-    state = None if amaxes is None else jaxq.training.recorded(state.view("float32"), amaxes).view("int32")
+    state = (
+        None if state is None or amaxes is None else jaxq.training.recorded(state.view("float32"), amaxes).view("int32")
+    )
     return dx, dw, None if bias_dtype is None else dbias.astype(bias_dtype), state
 
 

@@ -1,25 +1,25 @@
 """Expert layers."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 import jaxq
 from torch_bridge.ops.arguments import refuse_out_of_range
+from torch_bridge.runtime.typing import PyTree, TreeFunction
 from torch_bridge.runtime.wrapper import define_op
 
 
 class Stacked(NamedTuple):
     """The arguments of `jaxq.Experts.from_stacked`."""
 
-    gate_up: Any
-    down: Any
-    gate_up_bias: Any
-    down_bias: Any
-    shared: Any
-    variant: Any
+    gate_up: PyTree
+    down: PyTree
+    gate_up_bias: PyTree
+    down_bias: PyTree
+    shared: PyTree
+    variant: jaxq.ExpertVariant
 
     def in_jax(self) -> jaxq.Experts:
         return jaxq.Experts.from_stacked(*self._replace(shared=self.shared and self.shared.in_jax()))
@@ -31,7 +31,7 @@ class Layer(Protocol):
     def stacked(self) -> Stacked: ...
 
 
-def _of_stacked(op: Callable[..., Any]) -> Callable[..., Any]:
+def _of_stacked(op: TreeFunction) -> TreeFunction:
     return lambda x, ids, weights, layer, backend: op(x, layer.in_jax(), ids, weights, backend=backend)
 
 
@@ -52,7 +52,7 @@ def moe_slots(
 
 
 def _checked(experts: Layer | Stacked, ids: Tensor) -> Stacked:
-    layer = experts.stacked() if hasattr(experts, "stacked") else experts
+    layer = experts.stacked() if isinstance(experts, torch.nn.Module) and hasattr(experts, "stacked") else experts
     if not isinstance(layer, Stacked):
         raise RuntimeError(f"experts is a {type(experts).__name__}; pass torch_bridge.Experts(gate, up, down)")
     refuse_out_of_range("ids", ids, -1, layer.down.shape[0] - 1)

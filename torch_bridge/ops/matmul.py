@@ -1,7 +1,5 @@
 """The products."""
 
-from typing import Any
-
 import torch
 
 import jaxq
@@ -43,7 +41,7 @@ def batched_linear(
     out_dtype: torch.dtype | None = None,
     out_format: Format | None = None,
     backend: str | None = None,
-) -> Any:
+) -> torch.Tensor | QTensor:
     """`jaxq.batched_linear`."""
     return _batched_linear(x, w, out_dtype=out_dtype, out_format=out_format, backend=backend)
 

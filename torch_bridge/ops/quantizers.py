@@ -1,7 +1,6 @@
 """The quantizers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -10,13 +9,14 @@ import torch
 import jaxq
 from torch_bridge.ops.arguments import Format, Scale
 from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.typing import PyTree, TreeFunction
 from torch_bridge.runtime.wrapper import define_op
 
 Seed = torch.Tensor | int | None
 
 
-def _seeded(op: Callable[..., Any]) -> Callable[..., Any]:
-    def call(x: jax.Array, format: Format, seed: jax.Array | None, **options: Any) -> Any:
+def _seeded(op: TreeFunction) -> TreeFunction:
+    def call(x: jax.Array, format: Format, seed: jax.Array | None, **options: PyTree) -> PyTree:
         return op(x, format, key=None if seed is None else jax.random.key(seed), **options)
 
     return call

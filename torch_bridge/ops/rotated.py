@@ -1,7 +1,7 @@
 """Rotated 4-bit layers. A `jaxq.RotatedArray` or a `jaxq.Rotation` holds tensors here."""
 
-from typing import Any
-
+import jax
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -10,19 +10,20 @@ import jaxq
 from jaxq import RotatedArray, Rotation
 from torch_bridge.ops.arguments import refuse_out_of_range, under_autocast
 from torch_bridge.runtime.program import as_runtime_errors
+from torch_bridge.runtime.typing import PyTree
 from torch_bridge.runtime.wrapper import define_op
 
 
 # Only codes and norms have rows, and so they travel apart from their rotation.
-def _quantize_in_jax(x: Any, rotation: Rotation, **options: Any) -> tuple[Any, Any]:
+def _quantize_in_jax(x: jax.Array, rotation: Rotation, **options: PyTree) -> tuple[jax.Array, jax.Array]:
     return jaxq.quantize_rotated(x, rotation, **options)[:2]
 
 
-def _dequantize_in_jax(coded: tuple[Any, Any], rotation: Rotation, dtype: Any) -> Any:
+def _dequantize_in_jax(coded: tuple[jax.Array, jax.Array], rotation: Rotation, dtype: np.dtype) -> jax.Array:
     return jaxq.dequantize_rotated(RotatedArray(*coded, *rotation), dtype)
 
 
-def _linear_in_jax(x: Any, rotation: Rotation | None, *args: Any, **options: Any) -> Any:
+def _linear_in_jax(x: PyTree, rotation: Rotation | None, *args: PyTree, **options: PyTree) -> jax.Array:
     return jaxq.rotated_linear(x if rotation is None else RotatedArray(x[0], x[1], *rotation), *args, **options)
 
 
@@ -92,12 +93,12 @@ def rotated_linear(
     return _linear(*first, w, bias, norm_weight=norm_weight, rms_eps=rms_eps, out_dtype=out_dtype, backend=backend)
 
 
-def _check_rotated(name: str, q: Any) -> None:
+def _check_rotated(name: str, q: object) -> None:
     if not isinstance(q, RotatedArray):
         raise RuntimeError(f"{name} is a {type(q).__name__}; pass a RotatedArray, from torch_bridge.quantize_rotated")
 
 
-def described(value: Any) -> str:
+def described(value: object) -> str:
     return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 

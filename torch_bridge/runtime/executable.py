@@ -4,7 +4,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import torch
@@ -34,7 +34,7 @@ class Executable:
         self._jax_device = jax_device(self._device)
         self._inputs = [Aval(shape, to_jax_dtype(t.dtype)) for t, shape in zip(samples, shapes, strict=True)]
         self._recording: Recording | None = None
-        self._compiled: Any = None
+        self._compiled: jax.stages.Compiled | None = None
         # A function of its own, so that what JAX caches for it goes when this does.
         function = jax.jit(lambda *arrays: program(*arrays), keep_unused=True)
         with jax.default_device(self._jax_device), self._program.precision(self._inputs):
@@ -62,10 +62,10 @@ class Executable:
         if self._recording is not None:
             self._recording.launch(inputs, outputs)
         elif self._compiled is not None:
-            self._run_through_dlpack(inputs, outputs)
+            self._run_through_dlpack(self._compiled, inputs, outputs)
         return outputs
 
-    def _record(self, function: Any, samples: Sequence[Tensor]) -> None:
+    def _record(self, function: jax.stages.Wrapped, samples: Sequence[Tensor]) -> None:
         try:
             from torch_bridge.runtime.recording.recorder import (
                 record,  # A torch for the CPU comes without CUDA's bindings.
@@ -80,14 +80,16 @@ class Executable:
                     f"{self._program} {self._objection}, so it goes through DLPack", SlowPathWarning, stacklevel=1
                 )
 
-    def _run_through_dlpack(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def _run_through_dlpack(
+        self, compiled: jax.stages.Compiled, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
         if self._device.type == "cuda":
             self._refuse_capture(self._objection)
         with jax.default_device(self._jax_device), self._program.precision(self._inputs):
             arrays = [
                 to_jax(_padded(t, each.size).view(each.shape)) for t, each in zip(inputs, self._inputs, strict=True)
             ]
-            results = jax.block_until_ready(self._compiled(*arrays))  # From here on, the inputs may be overwritten.
+            results = jax.block_until_ready(compiled(*arrays))  # From here on, the inputs may be overwritten.
         for output, result in zip(outputs, jax.tree.leaves(results), strict=True):
             output.view(-1).copy_(to_torch(result).reshape(-1)[: output.numel()])
         if self._device.type == "cuda":

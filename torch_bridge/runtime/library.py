@@ -1,21 +1,22 @@
 """How autograd and torch's compilers see a program: as the custom op `jaxq::call`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from jax.tree_util import PyTreeDef
 from torch import Tensor
 
 from torch_bridge.runtime import plans, private, symbolic
 from torch_bridge.runtime.program import Program, named
+from torch_bridge.runtime.typing import AutogradContext
 
 _ORDINARY = {Tensor, torch.nn.Parameter}
 
 # A traced graph holds only a program's name, and may run at any later time, so these are kept for good.
-_traced: dict[Program, Any] = {}
+_traced: dict[Program, PyTreeDef] = {}
 
 
-def apply(program: Program, tensors: list[Tensor], differentiable: bool = True) -> tuple[Any, Sequence[Tensor]]:
+def apply(program: Program, tensors: list[Tensor], differentiable: bool = True) -> tuple[PyTreeDef, Sequence[Tensor]]:
     """The result's structure and leaves. The dispatcher is slower than all the rest, so is skipped if it can be."""
     if private.has_tangents(tensors):
         raise RuntimeError(f"{program} has no forward-mode derivative; use backward, or detach its inputs")
@@ -28,7 +29,7 @@ def apply(program: Program, tensors: list[Tensor], differentiable: bool = True) 
     return plans.run(program, tensors)
 
 
-def traced_structure(program: str) -> Any:
+def traced_structure(program: str) -> PyTreeDef:
     """That of the result of this program's latest call on fake tensors."""
     return _traced[named(program)]
 
@@ -44,14 +45,14 @@ def _(tensors: list[Tensor], program: str) -> list[Tensor]:
     return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in leaves]
 
 
-def _save(ctx: Any, program: Program, tensors: Sequence[Tensor]) -> None:
+def _save(ctx: AutogradContext, program: Program, tensors: Sequence[Tensor]) -> None:
     ctx.program = program
     ctx.wanted = "".join(["01"[t.requires_grad] for t in tensors])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
 
 
-def _gradients(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _gradients(ctx: AutogradContext, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
     if not (given := [each for each in cotangents if each is not None]):
         return [None] * len(ctx.wanted)
     program = ctx.program.pull_back(ctx.wanted + "/" + "".join(["01"[each is not None] for each in cotangents]))
@@ -67,11 +68,11 @@ call.register_autograd(
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, *tensors: Tensor) -> tuple[Any, ...]:
+    def forward(ctx: AutogradContext, program: Program, *tensors: Tensor) -> tuple[PyTreeDef | Tensor, ...]:
         structure, outputs = plans.run(program, tensors)
         _save(ctx, program, tensors)
         return structure, *outputs
 
     @staticmethod
-    def backward(ctx: Any, _: None, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, _: None, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *_gradients(ctx, cotangents)

@@ -5,8 +5,8 @@ import dataclasses
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
 
+from jax.tree_util import PyTreeDef
 from torch import Tensor
 
 from torch_bridge.runtime import buckets
@@ -37,7 +37,7 @@ _exact_rows: Cache[set[int]] = Cache(4096)
 _cold_path = threading.RLock()
 
 
-def run(program: Program, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+def run(program: Program, tensors: Sequence[Tensor]) -> tuple[PyTreeDef, list[Tensor]]:
     """The result's structure and its leaves: new, contiguous tensors. The inputs may be overwritten at once."""
     refuse_forked_process()
     signature = (program, *[(t.shape, t.dtype, t.device) for t in tensors])

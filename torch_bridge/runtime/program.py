@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Any
 
 import jax
 import numpy as np
+
+from torch_bridge.runtime.typing import PyTree, TreeFunction
 
 Aval = jax.ShapeDtypeStruct
 
@@ -31,14 +32,14 @@ class Program:
     """
 
     name: str
-    function: Callable[..., Any]
+    function: TreeFunction
     has_rows: tuple[bool, ...] = ()
     outputs_have_rows: tuple[bool, ...] | None = None
     is_wide: bool = False
     row_rank: int = 1
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
 
-    def __call__(self, *arrays: jax.Array) -> Any:
+    def __call__(self, *arrays: jax.Array) -> PyTree:
         with as_runtime_errors():
             return self.function(*arrays)
 
@@ -106,5 +107,5 @@ def named(name: str) -> Program:
     return program
 
 
-def is_wide(dtype: np.dtype[Any]) -> bool:
+def is_wide(dtype: np.dtype) -> bool:
     return dtype.name in ("int64", "uint64", "float64", "complex128")

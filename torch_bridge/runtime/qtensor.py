@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import torch
 
 import jaxq
 from torch_bridge.runtime.dtypes import to_jax_dtype, to_torch_dtype
+from torch_bridge.runtime.typing import PyTree
 
 _PACKED = (torch.uint8, torch.float4_e2m1fn_x2)
 
@@ -59,5 +59,5 @@ def as_qtensor(q: jaxq.QArray) -> QTensor:
     return QTensor(*_parts(q), q.format, to_torch_dtype(q.source_dtype))
 
 
-def _parts(q: QTensor | jaxq.QArray) -> tuple[Any, Any, Any]:
+def _parts(q: QTensor | jaxq.QArray) -> tuple[PyTree, PyTree, PyTree]:
     return q.codes, q.scales, q.global_scale

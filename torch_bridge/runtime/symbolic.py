@@ -2,24 +2,26 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import torch
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jax.tree_util import PyTreeDef
 from torch import Tensor
 
 from torch_bridge.runtime.cache import Cache
 from torch_bridge.runtime.devices import prepare_jax
 from torch_bridge.runtime.dtypes import to_jax_dtype, to_torch_dtype
 from torch_bridge.runtime.program import Aval, Program
+from torch_bridge.runtime.typing import PyTree
 
 # The CPU's path has the same shapes as the kernels, and does not need to know them.
 _AS_ON_A_CPU = AbstractMesh((), (), abstract_device=AbstractDevice("cpu", None, "cpu"))
 
 
 class Result(NamedTuple):
-    structure: Any
+    structure: PyTreeDef
     leaves: list[tuple[list[int | torch.SymInt], torch.dtype]]
 
 
@@ -28,11 +30,11 @@ _concrete: Cache[Result] = Cache(1024)
 
 def result(program: Program, tensors: Sequence[Tensor]) -> Result:
     """Symbols stay symbols where JAX can carry them through. Any other is fixed, and torch then guards on its value."""
-    sizes: list[Any] = [size for t in tensors for size in t.shape if isinstance(size, torch.SymInt)]
+    sizes: list[PyTree] = [size for t in tensors for size in t.shape if isinstance(size, torch.SymInt)]
     if not sizes:
         key = (program, *[(t.shape, t.dtype) for t in tensors])
         return _concrete.get(key) or _concrete.put(key, _trace(program, tensors, {}))
-    leading: list[Any] = [size for size in tensors[0].shape[:-1] if isinstance(size, torch.SymInt)]
+    leading: list[PyTree] = [size for size in tensors[0].shape[:-1] if isinstance(size, torch.SymInt)]
     for free in (sizes, leading):
         with contextlib.suppress(Exception):  # JAX has many ways to refuse a symbol. A bad call fails again below.
             return _trace(program, tensors, {str(size): size for size in free})
@@ -44,7 +46,7 @@ def _trace(program: Program, tensors: Sequence[Tensor], free: dict[str, torch.Sy
     to_symbol = dict(zip(free, symbols, strict=True))
     to_size = {str(symbol): size for symbol, size in zip(symbols, free.values(), strict=True)}
 
-    def converted(shape: Sequence[Any], table: dict[str, Any]) -> list[Any]:
+    def converted(shape: Sequence[PyTree], table: dict[str, PyTree]) -> list[PyTree]:
         return [table[str(size)] if str(size) in table else int(size) for size in shape]
 
     inputs = [Aval(converted(t.shape, to_symbol), to_jax_dtype(t.dtype)) for t in tensors]

@@ -1,7 +1,7 @@
 """Pytrees as nested tuples of constants, in code simple enough for TorchDynamo to trace and guard on."""
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -10,15 +10,22 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import jaxq
 from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.typing import PyTree
 
 LIMITS = (
     "under torch.compile, jaxq's functions take and return only tensors, QTensors, formats, dtypes, numbers, "
     "strings and None, in tuples, named tuples, lists, dicts and OrderedDicts"
 )
-_CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict, "ordered": OrderedDict}
+Template = tuple[PyTree, ...]  # A kind, and its content.
+_CONTAINERS: dict[str, Callable[[list[PyTree]], PyTree]] = {
+    "tuple": tuple,
+    "list": list,
+    "dict": dict,
+    "ordered": OrderedDict,
+}
 
 
-def hollow(tree: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
+def hollow(tree: PyTree, tensors: list[PyTree]) -> Template | None:
     """A tree's template, or None if it is beyond `LIMITS`. Its tensors join `tensors`, in the order of JAX's leaves."""
     if isinstance(tree, Tensor) or tree is Tensor:
         tensors.append(tree)
@@ -44,7 +51,7 @@ def hollow(tree: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
     return ("constant", tree) if tree is None or isinstance(tree, (str, torch.dtype)) else None
 
 
-def fill(template: tuple[Any, ...], tensors: list[Tensor] | None) -> Any:
+def fill(template: Template, tensors: list[Tensor] | None) -> PyTree:
     """The tree again. Without tensors, the class `Tensor` takes their places."""
     kind, content = template
     if kind == "tensor":
@@ -59,12 +66,12 @@ def fill(template: tuple[Any, ...], tensors: list[Tensor] | None) -> Any:
     return _CONTAINERS[kind](children) if isinstance(kind, str) else kind(*children)
 
 
-def _node(kind: str | type, children: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
+def _node(kind: str | type, children: Iterable[PyTree], tensors: list[PyTree]) -> Template | None:
     templates = tuple([hollow(child, tensors) for child in children])
     return None if any(each is None for each in templates) else (kind, templates)
 
 
 @torch.compiler.assume_constant_result
-def _format(fields: tuple[Any, ...]) -> jaxq.Format:
+def _format(fields: Template) -> jaxq.Format:
     name, element, block, scale_dtype, rule, amax_floor = (fill(field, None) for field in fields)
     return jaxq.Format(name, np.dtype(element), block, np.dtype(scale_dtype), rule, amax_floor)

@@ -5,11 +5,11 @@ import functools
 import hashlib
 import uuid
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import torch
+from jax.tree_util import PyTreeDef
 from torch import Tensor
 
 import jaxq
@@ -17,11 +17,12 @@ from torch_bridge.runtime import library, templates
 from torch_bridge.runtime.dtypes import to_jax_dtype
 from torch_bridge.runtime.program import Program, is_wide, register
 from torch_bridge.runtime.qtensor import QTensor, as_qarray, as_qtensor
+from torch_bridge.runtime.typing import PyTree, TreeFunction
 
 _PROGRAMS_PER_FUNCTION = 256
 
 
-def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+def wrap(fn: TreeFunction) -> TreeFunction:
     """A JAX function of pytrees of arrays as a torch function of pytrees of tensors, with gradients from `jax.vjp`.
 
     `fn` must be pure, as for `jax.jit`. Leaves other than tensors are static: they must be hashable, and each new
@@ -33,7 +34,7 @@ def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def define_op(name: str, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def define_op(name: str, fn: TreeFunction, **options: PyTree) -> TreeFunction:
     """`wrap` for our own ops, whose names hold from one process to the next. The options are `Definition`'s."""
     return _as_torch_function(Definition(name, fn, **options))
 
@@ -52,16 +53,16 @@ class Definition:
     """
 
     name: str
-    fn: Callable[..., Any]
+    fn: TreeFunction
     differentiable: bool = True
     row_arguments: int = 0
     outputs_have_rows: tuple[bool, ...] | None = None
     row_rank: int = 1
 
-    def specialize(self, structure: Any, *leaves: Any) -> Program:
+    def specialize(self, structure: PyTreeDef, *leaves: Hashable) -> Program:
         """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
 
-        def function(*arrays: jax.Array) -> Any:
+        def function(*arrays: jax.Array) -> PyTree:
             remaining = iter(arrays)
             filled = [
                 next(remaining) if leaf is Tensor else to_jax_dtype(leaf) if isinstance(leaf, torch.dtype) else leaf
@@ -83,11 +84,11 @@ class Definition:
 _specializers: weakref.WeakValueDictionary[str, Callable[..., Program]] = weakref.WeakValueDictionary()
 
 
-def _as_torch_function(definition: Definition) -> Callable[..., Any]:
+def _as_torch_function(definition: Definition) -> TreeFunction:
     name, differentiable = definition.name, definition.differentiable
     specialize = _specializers[name] = functools.lru_cache(_PROGRAMS_PER_FUNCTION, typed=True)(definition.specialize)
 
-    def eager(args: Any, kwargs: Any) -> Any:
+    def eager(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
         leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         try:
@@ -104,7 +105,7 @@ def _as_torch_function(definition: Definition) -> Callable[..., Any]:
 
     outside_the_graph = torch.compiler.disable(eager, reason=templates.LIMITS)
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if not torch.compiler.is_dynamo_compiling():
             return eager(args, kwargs)
         # TorchDynamo cannot trace JAX's pytrees.
@@ -120,18 +121,18 @@ def _as_torch_function(definition: Definition) -> Callable[..., Any]:
 
 
 @torch.compiler.assume_constant_result
-def _program_for(name: str, template: Any) -> str:
+def _program_for(name: str, template: templates.Template) -> str:
     leaves, structure = jax.tree.flatten(templates.fill(template, None))
     return _specializers[name](structure, *leaves).name
 
 
 @torch.compiler.assume_constant_result
-def _result_template(program: str) -> Any:
+def _result_template(program: str) -> templates.Template | None:
     structure = library.traced_structure(program)
     return templates.hollow(jax.tree.unflatten(structure, [Tensor] * structure.num_leaves), [])
 
 
-def _convert(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+def _convert(tree: PyTree, kind: type, convert: Callable[[PyTree], PyTree]) -> PyTree:
     return jax.tree.map(
         lambda node: convert(node) if isinstance(node, kind) else node,
         tree,
@@ -139,11 +140,11 @@ def _convert(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
     )
 
 
-def _count_tensors(tree: Any) -> int:
+def _count_tensors(tree: PyTree) -> int:
     return sum(leaf is Tensor for leaf in jax.tree.leaves(tree))
 
 
-def _has_tall_blocks(leaf: Any) -> bool:
+def _has_tall_blocks(leaf: PyTree) -> bool:
     """Whether this is a format whose blocks span rows, and so would be cut differently once rows are flattened."""
     is_format = isinstance(leaf, jaxq.Format) or (isinstance(leaf, str) and leaf in jaxq.format_names())
     return is_format and jaxq.get_format(leaf).block[0] not in (1, None)

@@ -4,6 +4,8 @@ import jax
 import numpy as np
 from jax import lax
 
+Index = jax.Array | np.int32  # A constant one costs no register.
+
 
 def divide(index: jax.Array, divisor: int) -> jax.Array:
     """For an index that is not negative, without the instructions that allow for one."""

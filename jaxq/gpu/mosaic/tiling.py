@@ -1,51 +1,51 @@
-"""How the Hopper matmul divides its work."""
+"""How a product is cut into tiles."""
 
 import dataclasses
+import math
 
 from jax.experimental import pallas as pl
 
 from jaxq.runtime.device import Device
 
-SLAB = 64  # The rows of one `wgmma`.
-CHUNK = 128  # The K of one swizzled row, and of one tensor-core sum when accumulating accurately.
+WGMMA_M = 64  # The rows of one `wgmma`.
+K_BLOCK = 128  # The K of one swizzled FP8 row, and of what the tensor cores sum before it is promoted to f32.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """A block's share of the output.
+    """A CTA's share of the result.
 
     Attributes:
         m: The tile's rows.
         n: Its columns.
-        warpgroups: How many multiply. One more only loads.
+        warpgroups: The consumers, which multiply. One more, the producer, only issues TMA loads.
         k: The K of one pipeline stage.
-        shared: None, or the operand ("x" or "w") of which a cluster of two blocks loads one copy.
+        cluster: The tiles, down and across, that a cluster of CTAs computes. TMA multicasts what they share.
     """
 
     m: int
     n: int
     warpgroups: int
-    k: int = CHUNK
-    shared: str | None = None
+    k: int = K_BLOCK
+    cluster: tuple[int, int] = (1, 1)
 
     @property
-    def slabs(self) -> int:
-        """Where warpgroups share out x's rows: how many slabs each has."""
-        return self.m // (self.warpgroups * SLAB)
+    def m_blocks(self) -> int:
+        """Where warpgroups share out the rows: how many `wgmma`s high each one's share is."""
+        return self.m // (self.warpgroups * WGMMA_M)
 
     @property
-    def splits(self) -> int:
-        """Where each has one slab of w's rows: how many share a slab, each with a part of K."""
-        return self.warpgroups * SLAB // self.n
+    def k_slices(self) -> int:
+        """Where each has one `wgmma` of the columns: how many have the same one, each with a slice of K."""
+        return self.warpgroups * WGMMA_M // self.n
 
     @property
-    def cluster(self) -> tuple[int, int]:
-        """The tiles, down and across, that a cluster computes together."""
-        return 1 + (self.shared == "w"), 1 + (self.shared == "x")
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster)
 
 
 def in_clusters(tile: Tiling, m: int, n: int, waves: int, device: Device) -> Tiling:
     """A cluster halves the loads of the longer side, but starts slowly, and must not add a tile."""
-    shared, pairs = ("x", pl.cdiv(n, tile.n)) if tile.m > tile.n else ("w", pl.cdiv(m, tile.m))
+    cluster, pairs = ((1, 2), pl.cdiv(n, tile.n)) if tile.m > tile.n else ((2, 1), pl.cdiv(m, tile.m))
     use_cluster = tile.warpgroups == 2 and waves > 1 and pairs % 2 == 0 and not device.interprets
-    return dataclasses.replace(tile, shared=shared if use_cluster else None)
+    return dataclasses.replace(tile, cluster=cluster) if use_cluster else tile

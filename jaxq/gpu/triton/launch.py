@@ -3,11 +3,10 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
@@ -47,18 +46,19 @@ def launch(
     return [array[tuple(map(slice, result.shape))] for array, result in zip(padded, results, strict=True)]
 
 
-def load(ref: Any, mask: jax.Array | None) -> jax.Array:
+def load(ref: Ref, mask: jax.Array | None) -> jax.Array:
     """A block, with zeros where it hangs over the array's edge."""
     if mask is None:
         return ref[...]
-    return plgpu.load(ref, mask=mask, other=jnp.zeros(ref.shape, jnp.float32).astype(ref.dtype))
+    zeros = jnp.zeros(ref.shape, jnp.float32).astype(ref.dtype)
+    return plgpu.load(ref, mask=mask, other=zeros)  # type: ignore[arg-type]
 
 
-def store(ref: Any, value: jax.Array, mask: jax.Array | None, eviction_policy: str | None = None) -> None:
-    plgpu.store(ref, value, mask=mask, eviction_policy=eviction_policy)
+def store(ref: Ref, value: jax.Array, mask: jax.Array | None, eviction_policy: str | None = None) -> None:
+    plgpu.store(ref, value, mask=mask, eviction_policy=eviction_policy)  # type: ignore[arg-type]
 
 
-def inside(block: Sequence[int], index: Sequence[Any], shape: Sequence[int]) -> jax.Array | None:
+def inside(block: Sequence[int], index: Sequence[jax.Array | int], shape: Sequence[int]) -> jax.Array | None:
     """Which elements of the block at `index` lie within `shape`; None if those of every block do."""
     masks = [
         lax.broadcasted_iota(jnp.int32, tuple(block), axis) < length - position * size

@@ -1,14 +1,12 @@
 """The tile primitives as NVIDIA instructions. They give the portable primitives' bits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import triton as plgpu
 
 from jaxq.formats.bits import BIAS, FRACTION_BITS, bits_of, from_bits, to_bits
-from jaxq.formats.dtypes import BF16, F32, FP8_DTYPES, largest
+from jaxq.formats.dtypes import BF16, E2M1, F32, FP8_DTYPES, largest
 from jaxq.formats.primitives import PORTABLE, Primitives
 from jaxq.runtime.device import Device
 
@@ -21,7 +19,7 @@ def _asm(code: str, *args: jax.Array) -> jax.Array:
     )[0]
 
 
-def on_registers(code: str, dtype: np.dtype[Any], *args: jax.Array) -> jax.Array:
+def on_registers(code: str, dtype: np.dtype, *args: jax.Array) -> jax.Array:
     """For narrow types, of which the result and each argument have as many values as fill a register."""
     result = jax.ShapeDtypeStruct(args[0].shape, dtype)
     return plgpu.elementwise_inline_asm(
@@ -34,7 +32,7 @@ def _clip(x: jax.Array, bound: float) -> jax.Array:
     return _asm(f"min.NaN.xorsign.abs.f32 $0, $1, 0f{bits_of(bound):08X};", x)
 
 
-def _narrow(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+def _narrow(x: jax.Array, dtype: np.dtype) -> jax.Array:
     # Triton's casts to FP8 saturate by themselves.
     return (x if dtype in FP8_DTYPES else _clip(x, largest(dtype))).astype(dtype)
 
@@ -66,7 +64,7 @@ def _line_of_magnitude(x: jax.Array, slope: float, offset: float) -> jax.Array:
     return _asm(f"{{ .reg .f32 size; abs.f32 size, $1; fma.rn.f32 $0, size, {constants}; }}", x)
 
 
-def decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
+def _decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
     """The bf16 value of the nibble `shift` bits up in each byte, two values to an instruction.
 
     One product puts a nibble's sign and its other bits in their places in a bf16, which is then 2**-126 of its value.
@@ -89,6 +87,8 @@ def exact_product(x: jax.Array, y: jax.Array) -> list[jax.Array]:
     code = "{ .reg .b32 negated; neg.bf16x2 negated, $3; fma.rn.bf16x2 $0, $1, $2, negated; }"
     return [on_registers(code, BF16, x, y, high), high]
 
+
+NIBBLE_DECODERS = {E2M1: _decode_e2m1}  # Faster than the element's own `decode`.
 
 PTX = Primitives(
     widen=lambda x: x.astype(F32),

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 
+from jaxq.formats.typing import AnyArray
 from jaxq.gpu.triton.launch import inside, launch, load, store
 from jaxq.runtime.device import Device
 
@@ -21,7 +22,7 @@ _VALUES_PER_WARP = 1024
 class Tiled(NamedTuple):
     """An input or output of [stack, rows, columns], of which one entry covers `step` values; None is the whole axis."""
 
-    array: Any
+    array: AnyArray
     step: tuple[int | None, int | None] = (1, 1)
 
 
@@ -53,7 +54,7 @@ def map_tiles(
     def block_shape(operand: Tiled) -> list[int]:
         return [1 if step is None else max(1, side // step) for step, side in zip(operand.step, tile, strict=True)]
 
-    def block_index(operand: Tiled, program: jax.Array) -> list[Any]:
+    def block_index(operand: Tiled, program: jax.Array) -> list[jax.Array | int]:
         program = programs - 1 - program if backwards else program
         positions = lax.div(program, np.int32(across)), lax.rem(program, np.int32(across))
         return [
@@ -61,14 +62,14 @@ def map_tiles(
             for position, step, side in zip(positions, operand.step, tile, strict=True)
         ]
 
-    def spec(operand: Tiled) -> tuple[Any, pl.BlockSpec]:
+    def spec(operand: Tiled) -> tuple[AnyArray, pl.BlockSpec]:
         is_stacked = operand.array.shape[0] > 1
         return operand.array, pl.BlockSpec(
             (None, *block_shape(operand)),
             lambda program, layer: (layer if is_stacked else 0, *block_index(operand, program)),
         )
 
-    def kernel(*refs: Any) -> None:
+    def kernel(*refs: Ref) -> None:
         def mask(operand: Tiled) -> jax.Array | None:
             return inside(block_shape(operand), block_index(operand, pl.program_id(0)), operand.array.shape[1:])
 

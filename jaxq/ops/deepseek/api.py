@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.format import ACTIVATION_FORMAT
 from jaxq.formats.minifloat import widen
+from jaxq.formats.typing import AnyArray
 from jaxq.ops.deepseek import reference
 from jaxq.ops.deepseek.gradient import smooth_markov_logits
 from jaxq.ops.experts.gradient import smooth_gated
@@ -126,8 +127,8 @@ class MarkovCache(NamedTuple):
         rows: f32 [at least 1, Vr].
     """
 
-    slot_of_token: Any
-    rows: Any
+    slot_of_token: AnyArray
+    rows: AnyArray
 
 
 def markov_logits(
@@ -172,7 +173,7 @@ def markov_cache(w1: ArrayLike, w2: ArrayLike, tokens: Iterable[int], *, backend
     return MarkovCache(slots, markov_logits(base, kept, w1, w2, backend=backend) if len(kept) else base)
 
 
-def _matrices(w1: Any, w2: Any) -> tuple[jax.Array, jax.Array]:
+def _matrices(w1: ArrayLike, w2: ArrayLike) -> tuple[jax.Array, jax.Array]:
     w1, w2 = arguments.array("w1", w1), arguments.array("w2", w2)
     if w1.ndim != 2 or w2.shape[1:] != w1.shape[1:] or not len(w1):
         raise ValueError(f"w1 has shape {w1.shape} and w2 {w2.shape}, but they must be [V, rank] and [Vr, rank]")
@@ -183,7 +184,9 @@ def _matrices(w1: Any, w2: Any) -> tuple[jax.Array, jax.Array]:
 def _markov_logits(
     target: Target, base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: MarkovCache | None
 ) -> jax.Array:
-    def shard(_: Axes, base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: Any) -> jax.Array:
+    def shard(
+        _: Axes, base: jax.Array, prev: jax.Array, w1: jax.Array, w2: jax.Array, cache: MarkovCache | None
+    ) -> jax.Array:
         rows = as_rows(base), prev.reshape(-1), w1, w2
         y = target.run(reference.markov_logits, *lax.stop_gradient((*rows, cache)))
         return straight_through(y, smooth_markov_logits(*rows)).reshape(base.shape)

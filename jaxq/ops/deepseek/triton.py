@@ -1,11 +1,9 @@
 """SwiGLU with the rounding of its result, and the Markov head, each in one pass."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 
 from jaxq.formats.dtypes import BF16, F32
@@ -37,7 +35,9 @@ def swiglu_qdq(
     return hidden[0]
 
 
-def _cannot_run(_base: Any, _prev: Any, w1: jax.Array, w2: jax.Array, *_args: Any, **_options: Any) -> str | None:
+def _cannot_run(
+    _base: object, _prev: object, w1: jax.Array, w2: jax.Array, *_args: object, **_options: object
+) -> str | None:
     fits = w1.dtype == w2.dtype == BF16 and w1.shape[1] <= _DEEPEST
     return None if fits else f"needs bf16 matrices of rank {_DEEPEST} or less"
 
@@ -54,7 +54,7 @@ def markov_logits(
     (batch, width), (vocabulary, rank) = base.shape, w1.shape
     depth = max(16, pl.next_power_of_2(rank))
 
-    def kernel(base_ref: Any, prev_ref: Any, w1_ref: Any, w2_ref: Any, slots_ref: Any, rows_ref: Any, out: Any) -> None:
+    def kernel(base_ref: Ref, prev_ref: Ref, w1_ref: Ref, w2_ref: Ref, slots_ref: Ref, rows_ref: Ref, out: Ref) -> None:
         rows, columns = (
             pl.program_id(axis) * size + jnp.arange(size, dtype=jnp.int32)
             for axis, size in enumerate((_ROWS, _COLUMNS))

@@ -1,7 +1,5 @@
 """Gated activations, and the rounding of their results for the next product."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +17,7 @@ def gated(
     up: jax.Array,
     route_weight: jax.Array | None,
     variant: ExpertVariant,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     primitives: Primitives,
 ) -> list[jax.Array]:
     """The activation in f32, of inputs that are rounded to `dtype`, as `for_product` gives it."""
@@ -41,7 +39,7 @@ def stays_packed(format: Format | None) -> bool:
     return format is not None and format.scale_dtype == F32
 
 
-def round_to(x: jax.Array, dtype: np.dtype[Any], primitives: Primitives) -> jax.Array:
+def round_to(x: jax.Array, dtype: np.dtype, primitives: Primitives) -> jax.Array:
     """In f32. What is not finite stays as it is."""
     wide = primitives.widen(x)
     if dtype in (x.dtype, F32):

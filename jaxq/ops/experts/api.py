@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.dtypes import F32
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.sharding import units_of
+from jaxq.formats.typing import PyTree
 from jaxq.ops.experts import reference
 from jaxq.ops.experts.gradient import smooth_moe
 from jaxq.ops.experts.reference import Sorted, sort_keys, unsort
@@ -59,7 +59,9 @@ def moe_slots(
     )
 
 
-def _checked(x: Any, experts: Experts, ids: Any, weights: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _checked(
+    x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     if not isinstance(experts, Experts):
         raise TypeError(f"experts is a {type(experts).__name__}; pass jaxq.Experts(gate, up, down)")
     experts.check()
@@ -73,8 +75,14 @@ def _checked(x: Any, experts: Experts, ids: Any, weights: Any) -> tuple[jax.Arra
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _over_shards(
-    body: Callable[..., Any], results: Any, target: Target, experts: Experts, x: Any, ids: Any, weights: Any
-) -> Any:
+    body: Callable[..., PyTree],
+    results: PyTree,
+    target: Target,
+    experts: Experts,
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array,
+) -> PyTree:
     def labels(layer: Experts, e: str, i: str) -> Experts:
         shared = "" if layer.shared is None else labels(layer.shared, "_", "j")
         return Experts.tree_unflatten(layer.variant, (f"{e}_{i}_", f"{e}_{i}", f"{e}_{i}", f"{e}_", shared))
@@ -128,7 +136,7 @@ def _own_ids(axes: Axes, experts: Experts, ids: jax.Array) -> jax.Array:
 
 
 def _through(
-    target: Target, experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array, dtype: np.dtype[Any]
+    target: Target, experts: Experts, x: jax.Array, ids: jax.Array, weights: jax.Array, dtype: np.dtype
 ) -> tuple[Sorted, Operand, jax.Array]:
     """The sorted slots, and their input to `down` and its result. They have no gradient."""
     experts, x, weights = lax.stop_gradient((experts, x, weights))
@@ -139,13 +147,15 @@ def _through(
             QArray(arrays[0], arrays[1], None, variant.act_format) if variant.act_format and arrays[1:] else arrays[0]
         )
 
-    slots: Sorted = others.run(reference.sort_slots, x, ids, weights, experts=len(experts), format=variant.act_format)
-    product = functools.partial(target.run, matmul.linear, fast_accum=False)
-    gate_up = product(operand(slots.rows), experts.gate_up, experts.gate_up_bias, slots.groups, out_dtype=x.dtype)
+    def product(rows: Operand, w: Operand, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
+        return target.run(matmul.linear, rows, w, bias, slots.groups, out_dtype=dtype, fast_accum=False)
+
+    slots = others.run(reference.sort_slots, x, ids, weights, experts=len(experts), format=variant.act_format)
+    gate_up = product(operand(slots.rows), experts.gate_up, experts.gate_up_bias, x.dtype)
     hidden = operand(
         others.run(reference.activate, gate_up, slots.weights if variant.weighs_hidden else None, variant=variant)
     )
-    return slots, hidden, product(hidden, experts.down, experts.down_bias, slots.groups, out_dtype=dtype)
+    return slots, hidden, product(hidden, experts.down, experts.down_bias, dtype)
 
 
 def _everyone(x: jax.Array) -> tuple[jax.Array, jax.Array]:

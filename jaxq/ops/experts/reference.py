@@ -1,6 +1,6 @@
 """The steps of an expert layer around its two products. A slot is one of a token's k choices of expert."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ def combine(
     weights: jax.Array | None,
     shared: jax.Array | None,
     *,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
 ) -> jax.Array:
     """Adds the rows of `parts` at each token's `positions`, by ascending key, and then `shared`.
 
@@ -91,7 +91,7 @@ def add_up(
     shape: tuple[int, ...],
     parts: list[tuple[jax.Array, jax.Array | None, jax.Array]],
     shared: jax.Array | None,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     primitives: Primitives,
 ) -> jax.Array:
     """Each part comes with its weight and whether it counts. It is rounded to `dtype`, and they are added in f32."""

@@ -1,11 +1,9 @@
 """The steps of an expert layer around its two products, one launch each."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 
 from jaxq.formats.dtypes import F32
@@ -36,7 +34,7 @@ def sort_slots(
     rows = _rows_for_product(ids.size, width, x.dtype, format)
     parts = pl.cdiv(width, _WIDTH)
 
-    def kernel(x_ref: Any, ids_ref: Any, weights_ref: Any, given: Any, sorted_weights: Any, *outs: Any) -> None:
+    def kernel(x_ref: Ref, ids_ref: Ref, weights_ref: Ref, given: Ref, sorted_weights: Ref, *outs: Ref) -> None:
         token, part = pl.program_id(0), pl.program_id(1)
         own, is_own = _up_to(k)
         own += token * k
@@ -96,7 +94,7 @@ def activate(
     block = (format and format.block[1]) or 1
     tile = choose_tile(rows, width, (1, block), 2048)
 
-    def kernel(gate: Any, up: Any, weights_ref: Any, *outs: Any) -> None:
+    def kernel(gate: Ref, up: Ref, weights_ref: Ref, *outs: Ref) -> None:
         index = pl.program_id(0), pl.program_id(1)
         mask = inside(tile, index, (rows, width))
         factors = None if weights_ref is None else load(weights_ref, inside((tile[0], 1), index, (rows, 1)))
@@ -126,12 +124,12 @@ def combine(
     weights: jax.Array | None,
     shared: jax.Array | None,
     *,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     device: Device,
 ) -> jax.Array:
     (tokens, k), width = positions.shape, parts.shape[1]
 
-    def kernel(parts_ref: Any, positions_ref: Any, keys_ref: Any, weights_ref: Any, shared_ref: Any, out: Any) -> None:
+    def kernel(parts_ref: Ref, positions_ref: Ref, keys_ref: Ref, weights_ref: Ref, shared_ref: Ref, out: Ref) -> None:
         token, part = pl.program_id(0), pl.program_id(1)
         slots, is_slot = _up_to(k)
         columns = part * _WIDTH + jnp.arange(_WIDTH, dtype=jnp.int32)
@@ -175,7 +173,7 @@ def _up_to(length: int) -> tuple[jax.Array, jax.Array]:
     return numbers, numbers < length
 
 
-def _rows_for_product(rows: int, width: int, dtype: np.dtype[Any], format: Format | None) -> list[jax.ShapeDtypeStruct]:
+def _rows_for_product(rows: int, width: int, dtype: np.dtype, format: Format | None) -> list[jax.ShapeDtypeStruct]:
     if format is None or not stays_packed(format):
         return [jax.ShapeDtypeStruct((rows, width), dtype)]
     shapes = ((rows, width), format.codes_dtype), (format.scales_shape((rows, width)), F32)

@@ -1,7 +1,7 @@
 """The weights of an expert layer."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import Operand, QArray
+from jaxq.formats.typing import PyTree
 from jaxq.ops.experts.variants import ExpertVariant, get_variant, with_act_format
 from jaxq.runtime import arguments
 
@@ -111,11 +112,11 @@ class Experts:
         if self.shared.down.shape[:2] != (1, down[1]) or self.shared.shared is not None:
             raise ValueError(f"shared.down has shape {self.shared.down.shape}, but must be one [1, {down[1]}, I] alone")
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], ExpertVariant]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, PyTree]], ExpertVariant]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._FIELDS], self.variant
 
     @classmethod
-    def tree_unflatten(cls, variant: ExpertVariant, children: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, variant: ExpertVariant, children: Sequence[PyTree]) -> Self:
         experts = object.__new__(cls)
         vars(experts).update(zip(cls._FIELDS, children, strict=True), variant=variant)
         return experts
@@ -126,7 +127,7 @@ class Experts:
         )
 
 
-def stack(members: dict[str, Any], axis: int) -> Any:
+def stack(members: dict[str, PyTree], axis: int) -> PyTree:
     """Arrays or QArrays along a new axis. Each keeps its own scales, even those of the whole tensor."""
     kinds = {
         name: (each.shape, each.format.name if isinstance(each, QArray) else each.dtype.name)

@@ -1,7 +1,6 @@
 """The products' public functions."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +67,7 @@ def linear(
 def linear_on(
     target: Target,
     act_format: Format | None,
-    out_dtype: np.dtype[Any],
+    out_dtype: np.dtype,
     fast_accum: bool,
     x: Operand,
     w: Operand,
@@ -81,8 +80,10 @@ def linear_on(
     if act_format is not None:
         rounded_x = quantize_on(target.beside_a_product("quantize"), act_format, None, x, act_scale, None)
 
-    def shard(axes: Axes, x: Operand, rounded_x: Operand, w: Operand, bias: Any, groups: Groups | None) -> jax.Array:
-        def product(bias: jax.Array | None, dtype: np.dtype[Any]) -> jax.Array:
+    def shard(
+        axes: Axes, x: Operand, rounded_x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
+    ) -> jax.Array:
+        def product(bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
             frozen = lax.stop_gradient((rounded_x, w, bias))
             y = target.run(reference.linear, *frozen, groups, out_dtype=dtype, fast_accum=fast_accum)
             return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups))
@@ -113,7 +114,7 @@ def batched_linear(
     out_dtype: DTypeLike | None = None,
     out_format: str | Format | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Operand:
     """`y[..., g, :] = x[..., g, :] @ w[g].T`, summed in f32 and rounded once.
 
     Args:
@@ -137,7 +138,7 @@ def batched_linear(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _batched_linear(
-    target: Target, out_dtype: np.dtype[Any], out_format: Format | None, x: jax.Array, w: Operand
+    target: Target, out_dtype: np.dtype, out_format: Format | None, x: jax.Array, w: Operand
 ) -> Operand:
     y = linear_on(target, None, out_dtype, False, x, w, None, None)
     if out_format is None:
@@ -192,7 +193,7 @@ def grouped_linear(
 def _grouped_linear(
     target: Target,
     act_format: Format | None,
-    out_dtype: np.dtype[Any],
+    out_dtype: np.dtype,
     x: Operand,
     w: Operand,
     bias: jax.Array | None,

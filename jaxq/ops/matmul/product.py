@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxq.formats.codebook import Codebook
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import Operand, QArray
+from jaxq.formats.typing import Memory
 from jaxq.ops.matmul.reference import scales_after_sum
 from jaxq.ops.quantize.reference import parts
 from jaxq.runtime.groups import Groups
@@ -22,15 +23,15 @@ class Side:
 
     Attributes:
         values: Floating point or codes, [matrices, rows, K / codes per byte].
-        block_scales: Any that change along K, [matrices, blocks, blocks], with E8M0 as bytes.
-        row_scales: Any that do not, [matrices or 1, rows or 1].
+        block_scales: Memory that change along K, [matrices, blocks, blocks], with E8M0 as bytes.
+        row_scales: Memory that do not, [matrices or 1, rows or 1].
         format: That of a QArray.
         codebook: That of a RotatedArray's codes.
     """
 
-    values: Any
-    block_scales: Any
-    row_scales: Any
+    values: Memory
+    block_scales: Memory
+    row_scales: Memory
     format: Format | None = dataclasses.field(metadata={"static": True})
     codebook: Codebook | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -73,7 +74,7 @@ class Product:
 
     x: Side
     w: Side
-    bias: Any
+    bias: Memory
     groups: Groups | None
     batch: int = dataclasses.field(metadata={"static": True})
 
@@ -82,6 +83,12 @@ class Product:
         *stack, n, _ = w.shape
         bias = None if bias is None else bias.reshape(-1, n)
         return cls(Side.of(x, ()), Side.of(w, tuple(stack)), bias, groups, math.prod(stack[groups is not None :]))
+
+    @property
+    def factors(self) -> dict[str, Memory]:
+        """What an epilogue applies to the sums."""
+        named = {"row_scale": self.x.row_scales, "column_scale": self.w.row_scales, "bias": self.bias}
+        return {name: factor for name, factor in named.items() if factor is not None}
 
     @property
     def x_members(self) -> int:

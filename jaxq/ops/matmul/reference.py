@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,13 @@ from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.epilogue import epilogue
 from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import Operand, QArray
+from jaxq.formats.typing import PyTree
 from jaxq.ops.quantize.reference import dequantize, parts
 from jaxq.runtime.groups import Groups
 
 
 def linear(
-    x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None, *, out_dtype: np.dtype[Any], fast_accum: bool
+    x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None, *, out_dtype: np.dtype, fast_accum: bool
 ) -> jax.Array:
     """One of three products. A bias has w's shape, less K.
 
@@ -47,7 +47,7 @@ def extend(
     return by_tile(batched, x, (w, bias), groups) if groups else batched(x, w, bias)
 
 
-def _single(x: Operand, w: Operand, bias: jax.Array | None, *, out_dtype: np.dtype[Any]) -> jax.Array:
+def _single(x: Operand, w: Operand, bias: jax.Array | None, *, out_dtype: np.dtype) -> jax.Array:
     (x_values, x_scale), (w_values, w_scale) = _factor(x), _factor(w)
     if x_values.dtype != w_values.dtype:
         x_values, w_values = widen(x_values), widen(w_values)
@@ -82,7 +82,9 @@ def _factor(operand: Operand) -> tuple[jax.Array, jax.Array]:
     return decode(operand) if isinstance(operand, QArray) else operand, jnp.ones((1,) * operand.ndim, F32)
 
 
-def by_tile(product: Callable[..., jax.Array], x: Any, stacked: Any, groups: Groups) -> jax.Array:
+def by_tile(
+    product: Callable[..., jax.Array], x: Operand, stacked: tuple[Operand, jax.Array | None], groups: Groups
+) -> jax.Array:
     """`product(a tile's rows of x, *its expert's members of stacked)` for each tile; zeros for rows in none.
 
     Only one expert is ever decoded, in the backward pass too. Spare tiles are computed and dropped, since a branch on
@@ -90,7 +92,7 @@ def by_tile(product: Callable[..., jax.Array], x: Any, stacked: Any, groups: Gro
     """
     rows = x.shape[0]
 
-    def take(tree: Any, length: int, index: jax.Array) -> Any:
+    def take(tree: PyTree, length: int, index: jax.Array) -> PyTree:
         def leaf(each: jax.Array) -> jax.Array:
             if each.ndim and len(each) == length:
                 return each.at[index].get(mode="fill", fill_value=0)

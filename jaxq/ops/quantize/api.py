@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +60,9 @@ def quantize_on(
     scale: jax.Array | None,
     key: jax.Array | None,
 ) -> QArray:
-    def shard(axes: Axes, x: jax.Array, scale: jax.Array | None, noise: jax.Array | None) -> tuple[Any, ...]:
+    def shard(
+        axes: Axes, x: jax.Array, scale: jax.Array | None, noise: jax.Array | None
+    ) -> tuple[jax.Array | None, ...]:
         matrix, outer, noise = _kernel_arguments(target, axes, format, axis_name, x, scale, noise)
         codes, scales = target.run(reference.quantize, matrix, outer, noise, format=format)
         scales = scales if outer is None or format.two_level else outer  # Which every shard is known to have.
@@ -121,7 +122,7 @@ def dequantize(q: QArray, dtype: DTypeLike | None = None, *, backend: str | None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _dequantize(target: Target, dtype: np.dtype[Any], q: QArray) -> jax.Array:
+def _dequantize(target: Target, dtype: np.dtype, q: QArray) -> jax.Array:
     def shard(_: Axes, q: QArray) -> jax.Array:
         return target.run(reference.dequantize, *parts(q), format=q.format, dtype=dtype).reshape(q.shape)
 
@@ -166,7 +167,7 @@ def fake_quantize(
 def fake_quantize_on(
     target: Target,
     format: Format,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     tile: tuple[int, int] | None,
     axis_name: Hashable | None,
     x: jax.Array,
@@ -189,7 +190,7 @@ def fake_quantize_on(
     return straight_through(rounded, x)
 
 
-def _checked_tile(tile: Any, format: Format) -> tuple[int, int]:
+def _checked_tile(tile: Sequence[int], format: Format) -> tuple[int, int]:
     if not format.two_level:
         raise ValueError(f"tile sets the extent of a global scale, which {format.name} does not have; leave it out")
     is_pair = (

@@ -1,7 +1,5 @@
 """Quantization of whole arrays: the shared tile arithmetic, with the array as one tile."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +31,7 @@ def quantize(
 
 
 def dequantize(
-    codes: jax.Array, block_scales: jax.Array, global_scale: jax.Array | None, *, format: Format, dtype: np.dtype[Any]
+    codes: jax.Array, block_scales: jax.Array, global_scale: jax.Array | None, *, format: Format, dtype: np.dtype
 ) -> jax.Array:
     return blocks.dequantize(codes, block_scales, global_scale, format, dtype, PORTABLE)
 
@@ -44,7 +42,7 @@ def fake_quantize(
     noise: jax.Array | None,
     *,
     format: Format,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     tile: tuple[int, int] | None = None,
 ) -> jax.Array:
     if tile is not None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxq.formats.codebook import lloyd_max
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.minifloat import narrow
 from jaxq.formats.rotation import RotatedArray, Rotation
+from jaxq.formats.typing import PyTree
 from jaxq.ops.matmul.gradient import smooth_linear
 from jaxq.ops.rotated import reference
 from jaxq.ops.rotated.reference import Coded, decode, rms_norm
@@ -65,7 +65,7 @@ def _even_width(name: str, shape: tuple[int, ...]) -> int:
     return shape[-1]
 
 
-def _rotation_of(permutation: Any, signs: Any, width: int) -> Rotation:
+def _rotation_of(permutation: ArrayLike, signs: ArrayLike, width: int) -> Rotation:
     return Rotation(
         arguments.for_each_column("permutation", permutation, width, [jnp.int32]),
         arguments.for_each_column("signs", signs, width, [jnp.int8]),
@@ -73,10 +73,10 @@ def _rotation_of(permutation: Any, signs: Any, width: int) -> Rotation:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _rmsquant_on(target: Target, rms_eps: float, x: jax.Array, *parameters: Any) -> tuple[jax.Array, jax.Array]:
-    def shard(_: Axes, x: jax.Array, parameters: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+def _rmsquant_on(target: Target, rms_eps: float, x: jax.Array, *parameters: PyTree) -> tuple[jax.Array, jax.Array]:
+    def shard(_: Axes, x: jax.Array, parameters: tuple[PyTree, ...]) -> tuple[jax.Array, jax.Array]:
         *leading, width = x.shape
-        inputs = lax.stop_gradient((as_rows(x), *parameters))
+        inputs: PyTree = lax.stop_gradient((as_rows(x), *parameters))
         packed, norms = target.run(reference.rmsquant, *inputs, rms_eps=rms_eps)
         return packed.reshape(*leading, width // 2), norms.reshape(leading)
 
@@ -115,7 +115,7 @@ def dequantize_rotated(q: RotatedArray, dtype: DTypeLike = BF16) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _dequantize_rotated(dtype: np.dtype[Any], q: RotatedArray) -> jax.Array:
+def _dequantize_rotated(dtype: np.dtype, q: RotatedArray) -> jax.Array:
     def shard(_: Axes, codes: jax.Array, norms: jax.Array, rotation: Rotation) -> jax.Array:
         values = decode(RotatedArray(as_rows(codes), lax.stop_gradient(norms).ravel(), *rotation))
         return narrow(infinity_to_nan(values), dtype).reshape(*norms.shape, values.shape[1])
@@ -123,7 +123,7 @@ def _dequantize_rotated(dtype: np.dtype[Any], q: RotatedArray) -> jax.Array:
     return over_shards(shard, "*_", codes=(q.codes, "*_"), norms=(q.norms, "*"), rotation=(q.rotation, ""))
 
 
-def _checked(name: str, q: Any) -> RotatedArray:
+def _checked(name: str, q: object) -> RotatedArray:
     if not isinstance(q, RotatedArray):
         raise TypeError(f"{name} is a {type(q).__name__}; pass a RotatedArray, from jaxq.quantize_rotated")
     codes = arguments.array(f"{name}.codes", q.codes, [np.uint8])
@@ -132,7 +132,7 @@ def _checked(name: str, q: Any) -> RotatedArray:
     return RotatedArray(codes, norms, *_checked_rotation(q.rotation, _even_width(name, q.shape)))
 
 
-def _checked_rotation(rotation: Any, width: int) -> Rotation:
+def _checked_rotation(rotation: object, width: int) -> Rotation:
     """Its values are checked if they are visible."""
     if not isinstance(rotation, Rotation):
         raise TypeError(f"rotation is a {type(rotation).__name__}; pass jaxq.Rotation.from_seed({width}, seed)")
@@ -170,7 +170,7 @@ def rotated_linear(
         out_dtype: By default x's type, or bf16 for a `RotatedArray`.
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
-    given = x, w
+    given: PyTree = x, w
     x, w = _checked("x", x) if isinstance(x, RotatedArray) else arguments.array("x", x), _checked("w", w)
     arguments.weight_for(x, w)
     if w.shape[1] > _LONGEST_SUM:
@@ -187,7 +187,7 @@ def rotated_linear(
     return _rotated_linear(target, *options, x, w, arguments.bias_for(bias, w), norm_weight)
 
 
-def _refuse_other_rotation(x: Any, w: Any) -> None:
+def _refuse_other_rotation(x: RotatedArray, w: RotatedArray) -> None:
     is_visible = all(map(arguments.is_visible, (*x.rotation, *w.rotation)))
     if is_visible and not all(map(np.array_equal, x.rotation, w.rotation)):
         raise ValueError("x and w have different rotations, which do not cancel; quantize x with w.rotation")
@@ -197,7 +197,7 @@ def _refuse_other_rotation(x: Any, w: Any) -> None:
 def _rotated_linear(
     target: Target,
     rms_eps: float,
-    out_dtype: np.dtype[Any],
+    out_dtype: np.dtype,
     x: jax.Array | RotatedArray,
     w: RotatedArray,
     bias: jax.Array | None,
@@ -210,7 +210,15 @@ def _rotated_linear(
         quantizer = dataclasses.replace(target, op="quantize_rotated")
         coded = _rmsquant_on(quantizer, rms_eps, x, norm_weight, w.rotation, lloyd_max(w.shape[1]).bounds)
 
-    def shard(_: Axes, x: Any, coded: Coded, w: Coded, bias: Any, norm_weight: Any, rotation: Rotation) -> jax.Array:
+    def shard(
+        _: Axes,
+        x: jax.Array | None,
+        coded: Coded,
+        w: Coded,
+        bias: jax.Array | None,
+        norm_weight: jax.Array | None,
+        rotation: Rotation,
+    ) -> jax.Array:
         rows, w = lax.stop_gradient(((as_rows(coded[0]), coded[1].ravel()), w))
         y = target.run(reference.codebook_linear, rows, w, lax.stop_gradient(bias), out_dtype=out_dtype)
         values = decode(RotatedArray(*rows, *rotation)) if x is None else as_rows(x).astype(F32)

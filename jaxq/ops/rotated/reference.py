@@ -1,7 +1,6 @@
 """RMSNorm, a randomized Hadamard rotation and 4-bit codes; their values, and their product."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +54,7 @@ def decode(q: RotatedArray) -> jax.Array:
     return rotate_back(levels_of(q.codes, codebook).astype(F32), q.rotation) * (q.norms * codebook.step)[:, None]
 
 
-def codebook_linear(x: Coded, w: Coded, bias: jax.Array | None, *, out_dtype: np.dtype[Any]) -> jax.Array:
+def codebook_linear(x: Coded, w: Coded, bias: jax.Array | None, *, out_dtype: np.dtype) -> jax.Array:
     """[M, N]. The levels' sum is exact, and the rotation cancels in it."""
     (x_codes, x_norms), (w_codes, w_norms), codebook = x, w, codebook_of(w[0])
     sums = _integer_product(levels_of(x_codes, codebook), levels_of(w_codes, codebook))
@@ -70,7 +69,7 @@ def _integer_product(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def with_norms(
-    sums: jax.Array, norms: jax.Array, bias: jax.Array | None, codebook: Codebook, dtype: np.dtype[Any]
+    sums: jax.Array, norms: jax.Array, bias: jax.Array | None, codebook: Codebook, dtype: np.dtype
 ) -> jax.Array:
     """The epilogue, given the product of the two rows' norms."""
     return epilogue(sums.astype(F32), norms * (codebook.step * codebook.step), bias, dtype)

@@ -130,7 +130,7 @@ def test_every_code_and_scale_is_decoded_exactly(name, rows, backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("row", tiles.read_table(), ids=lambda row: "x".join(list(row.values())[:4]))
 def test_every_tile(row):
-    tile, device = tiles.tile_of(row), dataclasses.replace(device_for(), cores=4)  # So that each core has several.
+    tile, device = tiles.tile_of(row), dataclasses.replace(device_for(), sm_count=4)  # So that each SM has several.
     if device.capability != HOPPER:
         pytest.skip("needs a Hopper GPU")
     m, n, k = 2 * tile.m - 3, 5 * tile.n - 6, 5 * tile.k - 64

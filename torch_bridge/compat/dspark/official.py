@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import jaxq
+from torch_bridge.runtime.typing import PyTree
 
 _DTYPES = {
     "I8": torch.uint8,
@@ -31,8 +31,8 @@ class LoadStats:
     tensors: int = 0
     verified_full: int = 0
     verified_sample: int = 0
-    peak_alloc: dict[Any, int] = dataclasses.field(default_factory=dict)
-    peak_reserved: dict[Any, int] = dataclasses.field(default_factory=dict)
+    peak_alloc: dict[torch.device | str, int] = dataclasses.field(default_factory=dict)
+    peak_reserved: dict[torch.device | str, int] = dataclasses.field(default_factory=dict)
 
     def finish(self, start: float, devices: Iterable[torch.device | str]) -> None:
         """Counts a load that began at this `time.perf_counter()`."""
@@ -54,7 +54,7 @@ class OfficialShards:
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], manifest: Mapping[str, Any] | str | os.PathLike[str] | None = None
+        self, root: str | os.PathLike[str], manifest: Mapping[str, PyTree] | str | os.PathLike[str] | None = None
     ) -> None:
         self.root = root
         self._shards = jaxq.Shards(Path(root) / "model.safetensors.index.json")
@@ -65,7 +65,7 @@ class OfficialShards:
             None if listing is None else {each["name"]: each["sha256"].lower() for each in listing["tensors"]}
         )
 
-    def info(self, name: str) -> dict[str, Any]:
+    def info(self, name: str) -> dict[str, PyTree]:
         """Its entry in its shard's header."""
         return dict(self._shards[name].header)
 

@@ -4,11 +4,11 @@ import ctypes
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from cuda.bindings import driver
 
 from torch_bridge.runtime.recording.steps import Unrecordable, in_order
+from torch_bridge.runtime.typing import CStruct
 
 _PACKED_BUFFER, _PACKED_SIZE = 1, 2  # The tags of cuLaunchKernel's `extra`, with which cuBLAS passes its arguments.
 
@@ -17,11 +17,11 @@ _PACKED_BUFFER, _PACKED_SIZE = 1, 2  # The tags of cuLaunchKernel's `extra`, wit
 class Step:
     """`launch(stream)` reads its pointers from `words`, a ctypes array of 8-byte integers."""
 
-    words: Any
-    launch: Callable[[int], Any]
+    words: "ctypes.Array[ctypes.c_uint64]"
+    launch: Callable[[int], tuple[driver.CUresult]]
 
 
-def check(result: tuple[Any, ...]) -> Any:
+def check(result: tuple[CStruct, ...]) -> CStruct:
     """What a driver call returned beside its status."""
     status, *values = result
     if status:
@@ -29,7 +29,7 @@ def check(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def read_steps(graph: Any) -> list[Step]:
+def read_steps(graph: driver.CUgraph) -> list[Step]:
     """They copy what they need, so the graph may be destroyed."""
     nodes, _ = check(driver.cuGraphGetNodes(graph, check(driver.cuGraphGetNodes(graph))[-1]))
     sources, targets, *_ = check(driver.cuGraphGetEdges(graph, check(driver.cuGraphGetEdges(graph))[-1]))
@@ -65,7 +65,7 @@ def _read_kernel(node: int) -> Step:
         addresses = [_PACKED_BUFFER, addresses[0], _PACKED_SIZE, end]
     table = (ctypes.c_void_p * (len(addresses) + 1))(*addresses)
 
-    def launch(stream: int) -> Any:
+    def launch(stream: int) -> tuple[driver.CUresult]:
         config.hStream = stream
         address = ctypes.addressof(table)
         return driver.cuLaunchKernelEx(config, function, 0 if is_packed else address, address if is_packed else 0)
@@ -73,7 +73,7 @@ def _read_kernel(node: int) -> Step:
     return Step(words, launch)
 
 
-def _separate_arguments(function: Any, table: int) -> list[bytes]:
+def _separate_arguments(function: driver.CUfunction, table: int) -> list[bytes]:
     arguments: list[bytes] = []
     while True:
         past_the_last, _, size = driver.cuFuncGetParamInfo(function, len(arguments))
@@ -90,7 +90,7 @@ def _packed_arguments(extra: int) -> bytes:
     return ctypes.string_at(values[_PACKED_BUFFER], ctypes.c_size_t.from_address(values[_PACKED_SIZE]).value)
 
 
-def _read_attributes(node: int) -> list[Any]:
+def _read_attributes(node: int) -> list[driver.CUlaunchAttribute]:
     """Those that change what a kernel computes. The rest only let it start sooner."""
     cluster, cooperative = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION

@@ -9,17 +9,18 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
 
 import jax
 import numpy as np
+
+from torch_bridge.runtime.typing import CStruct
 
 _TARGET = "jaxq_marker"
 _METADATA_EXTENSION = 1
 _HEADER = [("struct_size", c_size_t), ("extension", c_void_p)]
 
 
-def _struct(*fields: tuple[str, Any]) -> Any:
+def _struct(*fields: tuple[str, type]) -> CStruct:
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
@@ -68,7 +69,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @CFUNCTYPE(c_void_p, POINTER(_Frame))
-def _handler(pointer: Any) -> None:
+def _handler(pointer: CStruct) -> None:
     frame = pointer.contents
     api = frame.api.contents
     if frame.extension and (extension := _Extension.from_address(frame.extension)).kind == _METADATA_EXTENSION:

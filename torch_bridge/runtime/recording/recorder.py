@@ -8,7 +8,6 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,6 +23,7 @@ from torch_bridge.runtime.recording.graph import Step, check, read_steps
 from torch_bridge.runtime.recording.replay import Recording
 from torch_bridge.runtime.recording.steps import Buffer, Unrecordable, check_program
 from torch_bridge.runtime.transfer import as_bytes, to_torch
+from torch_bridge.runtime.typing import CStruct, TreeFunction
 
 _POISON = 0xFF  # NaN in every floating-point type.
 _PAGE = 2 * 2**20  # The client rounds each allocation up to this.
@@ -31,7 +31,7 @@ _PAGE = 2 * 2**20  # The client rounds each allocation up to this.
 _client = functools.cache(private_jax.new_cuda_client)
 
 
-def record(function: Callable[..., Any], inputs: Sequence[Aval], samples: Sequence[Tensor]) -> Recording:
+def record(function: TreeFunction, inputs: Sequence[Aval], samples: Sequence[Tensor]) -> Recording:
     """Call it from one thread at a time, and not inside a capture."""
     device = samples[0].device
     context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(device.index))))
@@ -50,7 +50,9 @@ def record(function: Callable[..., Any], inputs: Sequence[Aval], samples: Sequen
         driver.cuCtxPopCurrent()
 
 
-def _record(function: Callable[..., Any], inputs: Sequence[Aval], samples: Sequence[Tensor], context: Any) -> Recording:
+def _record(
+    function: TreeFunction, inputs: Sequence[Aval], samples: Sequence[Tensor], context: driver.CUcontext
+) -> Recording:
     device = samples[0].device
     sharding = jax.sharding.SingleDeviceSharding(_client(device.index).local_devices()[0])
     marked = jax.jit(
@@ -59,7 +61,7 @@ def _record(function: Callable[..., Any], inputs: Sequence[Aval], samples: Seque
     lowered = marked.lower(*(each.update(sharding=sharding) for each in inputs))
     executable = lowered.compile({"xla_gpu_enable_command_buffer": ""})
     check_program(executable.as_text() or "")
-    memory: Any = executable.memory_analysis()
+    memory: CStruct = executable.memory_analysis()
     if memory.argument_size_in_bytes > sum(each.size * each.dtype.itemsize for each in inputs):
         raise Unrecordable("JAX passes it arrays that it closes over; make them arguments")
     needed = memory.argument_size_in_bytes + 2 * (memory.output_size_in_bytes + memory.temp_size_in_bytes)

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import torch
 from cuda.bindings import driver
 from torch import Tensor
@@ -18,7 +18,12 @@ _captured: set["Recording"] = set()
 
 class Recording:
     def __init__(
-        self, steps: Sequence[Step], buffers: Sequence[Buffer], executable: Any, context: Any, device: torch.device
+        self,
+        steps: Sequence[Step],
+        buffers: Sequence[Buffer],
+        executable: jax.stages.Compiled,
+        context: driver.CUcontext,
+        device: torch.device,
     ) -> None:
         """`buffers` are the inputs, the outputs and the temporary, where they lay while the steps were recorded."""
         self._steps = [(step.words, find_slots(step.words, buffers), step.launch) for step in steps]

@@ -5,16 +5,17 @@ Triton puts interleaved values in the wrong order when they feed a dot. So with 
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats import blocks, nibbles, scales
-from jaxq.formats.dtypes import BF16, E2M1, F32
+from jaxq.formats import blocks, scales
+from jaxq.formats.dtypes import BF16, F32
+from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.format import Format
+from jaxq.formats.typing import Memory
 from jaxq.gpu.triton import ptx
 from jaxq.gpu.triton.launch import inside, load
 from jaxq.ops.matmul.product import Side
@@ -35,9 +36,9 @@ class Source:
         format: That of a QArray.
     """
 
-    arrays: tuple[Any, ...]
-    block_scales: Any
-    row_scales: Any
+    arrays: tuple[Memory, ...]
+    block_scales: Memory
+    row_scales: Memory
     phases: int = dataclasses.field(metadata={"static": True})
     format: Format | None = dataclasses.field(metadata={"static": True})
 
@@ -56,13 +57,13 @@ class Source:
         return self.block_scales is not None and self.block_scales.dtype == F32
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         """That of a decoded tile."""
         is_decoded = len(self.arrays) < self.phases or (self.block_scales is not None and not self.scales_each_step)
         return BF16 if is_decoded else self.arrays[0].dtype
 
     def tiles(
-        self, matrix: Any, rows: jax.Array, step: jax.Array, depth: int, device: Device
+        self, matrix: jax.Array | int, rows: jax.Array, step: jax.Array, depth: int, device: Device
     ) -> tuple[list[jax.Array], jax.Array | None]:
         """Each phase's values in these rows for `depth` of K, and the scale of each row's sum over them."""
         shape, length = (len(rows), depth // self.phases), self.arrays[0].shape[-1]
@@ -71,8 +72,8 @@ class Source:
         tiles = [load(ref.at[matrix, rows[:, None], columns[None, :]], mask) for ref in self.arrays]
         if self.format is None or self.block_width is None:
             return tiles, None
-        if self.format.element == E2M1:
-            tiles = [_nibble_values(tiles[0], shift, device) for shift in (0, 4)]
+        if self.format.codes_per_byte > 1:
+            tiles = [_nibble_values(tiles[0], shift, self.format.element, device) for shift in (0, 4)]
         stored = self._scales(matrix, rows, step, depth)
         factors = scales.multiplier(stored, None, self.format, ptx.primitives_for(device))
         if self.scales_each_step:
@@ -85,7 +86,7 @@ class Source:
 
         return [scaled(tile, self.block_width // self.phases) for tile in tiles], None
 
-    def _scales(self, matrix: Any, rows: jax.Array, step: jax.Array, depth: int) -> jax.Array:
+    def _scales(self, matrix: jax.Array | int, rows: jax.Array, step: jax.Array, depth: int) -> jax.Array:
         """[rows] for a scale of the step's sum, else [rows, blocks]. Past an edge, any will do."""
         assert self.format is not None
         height, width = self.format.block[0] or 1, self.format.block[1] or 1
@@ -98,7 +99,7 @@ class Source:
         return ref[matrix, row[:, None], column[None, :]]
 
 
-def _nibble_values(packed: jax.Array, shift: int, device: Device) -> jax.Array:
-    if device.interprets:
-        return nibbles.decode_e2m1((packed.astype(jnp.int32) >> shift) & 15).astype(BF16)
-    return ptx.decode_e2m1(packed, shift)
+def _nibble_values(packed: jax.Array, shift: int, element: np.dtype, device: Device) -> jax.Array:
+    if element in ptx.NIBBLE_DECODERS and not device.interprets:
+        return ptx.NIBBLE_DECODERS[element](packed, shift)
+    return ELEMENTS[element].decode((packed.astype(jnp.int32) >> shift) & 15, ptx.primitives_for(device)).astype(BF16)

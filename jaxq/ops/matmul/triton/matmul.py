@@ -7,12 +7,11 @@ depend on N, so a slice of w's rows gives the bits of the whole product.
 import dataclasses
 import functools
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 
 from jaxq.formats.bits import from_bits, to_bits
@@ -39,7 +38,7 @@ class Tiling:
     warps: int = 4
 
 
-def cannot_run(x: Operand, w: Operand, _bias: Any, groups: Groups | None, **_options: Any) -> str | None:
+def cannot_run(x: Operand, w: Operand, _bias: object, groups: Groups | None, **_options: object) -> str | None:
     if not isinstance(w, QArray) and groups is None:
         return "needs quantized weights"
     formats = [each.format for each in (x, w) if isinstance(each, QArray)]
@@ -60,8 +59,8 @@ def choose_tiling(m: int, n: int, k: int, x: Source, w: Source, device: Device) 
     itemsize = _dot_dtype(x.dtype, w.dtype, device).itemsize
     if m > 64:  # A scale for each step takes a second accumulator.
         tile = Tiling(128, 128, 128 // itemsize, 3, warps=8 if x.scales_each_step or w.scales_each_step else 4)
-    else:  # Memory is the limit: every core needs a share of w, and many bytes of it in flight.
-        rows, columns = max(16, pl.next_power_of_2(m)), 64 if n >= 128 * device.cores else 32
+    else:  # Memory is the limit: every SM needs a share of w, and many bytes of it in flight.
+        rows, columns = max(16, pl.next_power_of_2(m)), 64 if n >= 128 * device.sm_count else 32
         # With two phases, the depth sets the order of the sum, and so must not depend on N.
         depth = 128 if rows > 16 or x.dtype in _BF16_PARTS else 256 if columns == 64 and w.phases == 1 else 512
         tile = Tiling(rows, columns, depth, 3)
@@ -76,14 +75,14 @@ def _fit_depth(depth: int, k: int, sources: tuple[Source, Source]) -> int:
     return min([depth, *(width for each_step, width in widths if each_step)])
 
 
-def _dot_dtype(x_dtype: np.dtype[Any], w_dtype: np.dtype[Any], device: Device) -> np.dtype[Any]:
+def _dot_dtype(x_dtype: np.dtype, w_dtype: np.dtype, device: Device) -> np.dtype:
     """On Hopper, Triton widens FP8 itself, and sooner than a cast does. Elsewhere it might sum FP8 coarsely."""
     if x_dtype == w_dtype != F32 and device.capability == HOPPER:
         return x_dtype
     return F16 if {x_dtype, w_dtype} <= {F16, *FP8_DTYPES} else BF16
 
 
-def _exact_parts(values: jax.Array, dtype: np.dtype[Any]) -> list[jax.Array]:
+def _exact_parts(values: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     """Arrays of the dot's type that add up to the values, the smallest first."""
     if values.dtype == dtype or values.dtype in FP8_DTYPES:
         return [values if values.dtype == dtype else values.astype(F32 if dtype == BF16 else dtype).astype(dtype)]
@@ -102,7 +101,7 @@ def linear(
     bias: jax.Array | None,
     groups: Groups | None,
     *,
-    out_dtype: np.dtype[Any],
+    out_dtype: np.dtype,
     fast_accum: bool,
     device: Device,
 ) -> jax.Array:
@@ -115,7 +114,7 @@ def linear(
     inputs, structure = jax.tree.flatten((sources, product.bias, groups))
     parts = pl.cdiv(groups.height if groups else m, tile.m)
 
-    def kernel(*refs: Any) -> None:
+    def kernel(*refs: Ref) -> None:
         (left, right), bias_ref, group_refs = jax.tree.unflatten(structure, refs[:-1])
         i, j, member = map(pl.program_id, range(3))
         matrix, top, end = member, i * tile.m, m
@@ -160,7 +159,7 @@ def linear(
     return out.reshape(result_shape(x, w, groups))
 
 
-def _vector(ref: Any, matrix: Any, rows: jax.Array) -> jax.Array:
+def _vector(ref: Ref, matrix: jax.Array | int, rows: jax.Array) -> jax.Array:
     """In f32. An axis of length one stands for any length, and no ref for ones."""
     if ref is None:
         return jnp.ones(1, F32)

@@ -1,7 +1,6 @@
 """Quantize, dequantize and fake-quantize, for any format whose blocks are powers of two."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jaxq.ops.quantize.reference import tile_scales
 from jaxq.runtime.device import Device
 
 
-def cannot_run(*_args: Any, format: Format, **_options: Any) -> str | None:
+def cannot_run(*_args: object, format: Format, **_options: object) -> str | None:
     if format.block[1] is None or _fits_a_program(_block(format)):
         return None
     return f"needs a block of powers of two with at most {LARGEST_TILE} values, not {format.block}"
@@ -55,7 +54,7 @@ def dequantize(
     global_scale: jax.Array | None,
     *,
     format: Format,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     device: Device,
 ) -> jax.Array:
     values_shape = (*codes.shape[:-1], codes.shape[-1] * format.codes_per_byte)
@@ -82,7 +81,7 @@ def fake_quantize(
     noise: jax.Array | None,
     *,
     format: Format,
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     device: Device,
     tile: tuple[int, int] | None = None,
 ) -> jax.Array:

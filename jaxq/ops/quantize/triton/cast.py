@@ -1,15 +1,16 @@
 """A matrix and its transpose in FP8, from one read; and the pass that finds their scales."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Ref
 from jax.experimental import pallas as pl
 
 from jaxq.formats.bits import from_bits, to_bits
 from jaxq.formats.dtypes import F32
 from jaxq.formats.format import Format
+from jaxq.formats.typing import AnyArray
 from jaxq.gpu.triton.launch import inside, launch, load, store
 from jaxq.gpu.triton.ptx import primitives_for
 from jaxq.ops.quantize import reference
@@ -21,7 +22,7 @@ _WARPS = 8
 _BAND = 4  # So many tiles down run together, which lengthens the transpose's writes.
 
 
-def cannot_run(*_args: Any, formats: tuple[Format | None, ...], **_options: Any) -> str | None:
+def cannot_run(*_args: object, formats: tuple[Format | None, ...], **_options: object) -> str | None:
     fits = all(each is None or set(each.block) <= {1, _SIDE, None} for each in formats)
     return None if fits else f"needs blocks whose sides are 1, {_SIDE} or the whole"
 
@@ -29,7 +30,7 @@ def cannot_run(*_args: Any, formats: tuple[Format | None, ...], **_options: Any)
 def maxima(x: jax.Array, needless: jax.Array | None, *, device: Device) -> tuple[jax.Array, jax.Array]:
     grid = _grid(x)
 
-    def kernel(x_ref: Any, needless_ref: Any, rows_ref: Any, columns_ref: Any) -> None:
+    def kernel(x_ref: Ref, needless_ref: Ref, rows_ref: Ref, columns_ref: Ref) -> None:
         i, j = pl.program_id(1), pl.program_id(0)
 
         @pl.when(True if needless_ref is None else ~(needless_ref[0, 0] > 0))
@@ -68,12 +69,14 @@ def cast(
     grid, shapes = _grid(x), (x.shape, x.shape[::-1])
     band = math.gcd(grid[1], _BAND)
 
-    def tiled(array: Any, side: int, step: tuple[int | None, int | None] = (1, 1)) -> tuple[Any, pl.BlockSpec]:
+    def tiled(
+        array: AnyArray, side: int, step: tuple[int | None, int | None] = (1, 1)
+    ) -> tuple[AnyArray, pl.BlockSpec]:
         """An array that is laid out like x (side 0) or its transpose, with an entry for each `step` of values."""
         block = tuple(1 if each is None else _SIDE // each for each in step)
         return array, pl.BlockSpec(block, lambda i, j, top: _index(array, (top * band + i, j), side))
 
-    def parts(side: int) -> list[tuple[Any, pl.BlockSpec]]:
+    def parts(side: int) -> list[tuple[jax.ShapeDtypeStruct, pl.BlockSpec]]:
         """The outputs of a side. A scale that is given is not stored again."""
         format = formats[side]
         if format is None:
@@ -82,10 +85,10 @@ def cast(
         scales = jax.ShapeDtypeStruct(format.scales_shape(shapes[side]), F32)
         return [codes] if outers[side] is not None else [codes, tiled(scales, side, format.block)]
 
-    def kernel(x_ref: Any, first_ref: Any, second_ref: Any, *out_refs: Any) -> None:
+    def kernel(x_ref: Ref, first_ref: Ref, second_ref: Ref, *out_refs: Ref) -> None:
         position, outs = (pl.program_id(2) * band + pl.program_id(0), pl.program_id(1)), iter(out_refs)
 
-        def mask(ref: Any, array: Any, side: int) -> jax.Array | None:
+        def mask(ref: Ref, array: AnyArray, side: int) -> jax.Array | None:
             return inside(ref.shape, _index(array, position, side), array.shape)
 
         first, second = (
@@ -131,7 +134,9 @@ def _grid(x: jax.Array) -> tuple[int, int]:
     return pl.cdiv(x.shape[1], _SIDE), pl.cdiv(x.shape[0], _SIDE)
 
 
-def _index(array: Any, position: tuple[Any, Any], side: int) -> tuple[Any, ...]:
+def _index(
+    array: jax.Array | jax.ShapeDtypeStruct, position: tuple[jax.Array, jax.Array], side: int
+) -> tuple[jax.Array | int, ...]:
     """An axis of length one is every tile's."""
     return tuple(
         0 if length == 1 else each for length, each in zip(array.shape, position[:: 1 - 2 * side], strict=True)

@@ -4,12 +4,10 @@ w is looked up in registers, as the dot's left operand. Many programs read each 
 Each nibble of a byte has a dot of its own, since Triton misorders values that are interleaved on their way to one.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 
 from jaxq.formats.codebook import Codebook
@@ -22,16 +20,14 @@ from jaxq.ops.rotated.reference import Coded, codebook_of, with_norms
 from jaxq.runtime.device import Device
 
 
-def codebook_linear(
-    x: Coded, w: Coded, bias: jax.Array | None, *, out_dtype: np.dtype[Any], device: Device
-) -> jax.Array:
+def codebook_linear(x: Coded, w: Coded, bias: jax.Array | None, *, out_dtype: np.dtype, device: Device) -> jax.Array:
     (x_codes, x_norms), (w_codes, w_norms), codebook = x, w, codebook_of(w[0])
     (m, length), n = x_codes.shape, len(w_codes)
     tile = Tiling(128, 128, 128, 3) if m > 64 else Tiling(max(16, pl.next_power_of_2(m)), 64, 256, 4)
     depth = tile.k // 2  # In bytes.
     decode = _selected if device.interprets else _decode_levels
 
-    def kernel(even_ref: Any, odd_ref: Any, x_norms_ref: Any, w_ref: Any, w_norms_ref: Any, *refs: Any) -> None:
+    def kernel(even_ref: Ref, odd_ref: Ref, x_norms_ref: Ref, w_ref: Ref, w_norms_ref: Ref, *refs: Ref) -> None:
         bias_ref, out_ref = refs
         i, j = pl.program_id(0), pl.program_id(1)
         # Past an edge, any row will do.
@@ -39,7 +35,7 @@ def codebook_linear(
         w_rows = jnp.minimum(j * tile.n + jnp.arange(tile.n, dtype=jnp.int32), n - 1)
 
         def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:
-            def tile_of(ref: Any, rows: jax.Array) -> jax.Array:
+            def tile_of(ref: Ref, rows: jax.Array) -> jax.Array:
                 columns = step * depth + jnp.arange(depth, dtype=jnp.int32)
                 mask = inside((len(rows), depth), (0, step), (len(rows), length))
                 return load(ref.at[rows[:, None], columns[None, :]], mask)

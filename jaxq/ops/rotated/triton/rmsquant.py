@@ -5,12 +5,11 @@ blocks. Every step before that only scales the row, so the scale is applied last
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 
 from jaxq.formats import nibbles
@@ -23,11 +22,11 @@ from jaxq.ops.rotated.reference import norm_eps
 from jaxq.runtime.device import Device
 
 _NARROWEST, _WIDEST, _MULTIPLE = 256, 16384, 64
-_VALUES_PER_CORE = 8192
+_VALUES_PER_SM = 8192
 _VALUES_PER_WARP = 512
 
 
-def cannot_run(x: jax.Array, *_args: Any, **_options: Any) -> str | None:
+def cannot_run(x: jax.Array, *_args: object, **_options: object) -> str | None:
     if _NARROWEST <= x.shape[1] <= _WIDEST and x.shape[1] % _MULTIPLE == 0:
         return None
     return f"needs a width from {_NARROWEST} to {_WIDEST} that is a multiple of {_MULTIPLE}, not {x.shape[1]}"
@@ -41,7 +40,7 @@ def rmsquant(
     width = 1 << (padded.bit_length() - 1) // 2
     warps = max(1, padded // _VALUES_PER_WARP // (1 if padded < 4096 else 2))  # More would repeat a dot's rows.
     # The rows of one program share the gathered weights.
-    programs = min(rows, device.cores * max(1, _VALUES_PER_CORE // padded))
+    programs = min(rows, device.sm_count * max(1, _VALUES_PER_SM // padded))
     left = _hadamard_blocks(padded // width, block // width) if block > width else None
     inputs = x, weight, *rotation, bounds, left, _hadamard_blocks(width, min(block, width))
     outputs = jax.ShapeDtypeStruct((rows, size // 2), jnp.uint8), jax.ShapeDtypeStruct((rows,), F32)
@@ -57,7 +56,7 @@ def rmsquant(
     return packed, norms
 
 
-def _kernel(x_ref: Any, weight_ref: Any, *refs: Any, programs: int, rms_eps: float, interprets: bool) -> None:
+def _kernel(x_ref: Ref, weight_ref: Ref, *refs: Ref, programs: int, rms_eps: float, interprets: bool) -> None:
     permutation_ref, signs_ref, bounds_ref, left_ref, right_ref, packed_ref, norms_ref = refs
     (rows, size), width = x_ref.shape, right_ref.shape[0]
     height = pl.next_power_of_2(size) // width

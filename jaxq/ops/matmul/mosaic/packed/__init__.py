@@ -1,1 +1,1 @@
-"""Products with packed weights: one pipeline, in `matmul`, and a `Share` for each way to multiply a stage."""
+"""Products with packed weights: one kernel, and a `Mainloop` for each way to multiply a stage."""

@@ -1,106 +1,69 @@
-"""1x128 by 128x128 on the FP8 tensor cores. Scales multiply each chunk's sum as it is added into f32.
+"""1x128 by 128x128 on the FP8 tensor cores. Scales multiply each K block's sum as it is promoted to f32.
 
-A warpgroup has one or two slabs of x's rows, and a tile lies within one of w's blocks.
+Warpgroups share out x's rows, and a tile lies within one of w's blocks.
 """
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxq.formats.dtypes import F32
-from jaxq.gpu.mosaic import ptx as assembly
-from jaxq.gpu.mosaic.indices import divide, split
-from jaxq.gpu.mosaic.ptx import NAMES, WARP
-from jaxq.gpu.mosaic.scheduler import Place
-from jaxq.gpu.mosaic.tiling import CHUNK, SLAB
-from jaxq.ops.matmul.mosaic import promotion as fp8_sums
+from jaxq.gpu.mosaic import ptx
+from jaxq.gpu.mosaic.epilogue import Epilogue, Fragment
+from jaxq.gpu.mosaic.fragments import QUAD, accumulator_columns, accumulator_index, swizzled_address
+from jaxq.gpu.mosaic.indices import split
+from jaxq.gpu.mosaic.pipeline import Turn
+from jaxq.gpu.mosaic.scheduler import WorkTile
+from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M
+from jaxq.ops.matmul.mosaic import promotion
 from jaxq.ops.matmul.mosaic.packed import decode
-from jaxq.ops.matmul.mosaic.packed.mainloop import QUAD, Share, corner
+from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop, Scales
 
 
-class Fp8Blocks(Share):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        warp, lane = split(assembly.thread_index(), WARP)
-        quad, self._lane = split(lane, QUAD)
-        self._top = self.group * self.tile.slabs * SLAB
-        self._row = self._top + 16 * warp + quad
-        self._offsets = [slab * SLAB + half for slab in range(self.tile.slabs) for half in (0, 8)]
-        self.rows, self.outputs = [jnp.int32(0)], []
+class Fp8BlocksMainloop(Mainloop):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        warp, lane = split(ptx.thread_index(), ptx.WARP)
+        quad, in_quad = split(lane, QUAD)
+        self._top = self.warpgroup * self.tile.m_blocks * WGMMA_M
+        rows = [block * WGMMA_M + half for block in range(self.tile.m_blocks) for half in (0, 8)]
+        self.w_rows = [jnp.int32(0)]
+        self.fragment = Fragment(self._top + 16 * warp + quad, 2 * in_quad, rows, accumulator_columns(self.tile.n))
 
-    def zeros(self) -> jax.Array:
-        return fp8_sums.zeros(self.tile)
+    def scale_starts(self, work: WorkTile) -> list[jax.Array]:
+        """w's, and then that of each of this thread's rows of x."""
+        (_, rows, blocks), top = self.product.x.block_scales.shape, work.row + self.fragment.row
+        return super().scale_starts(work) + [jnp.minimum(top + row, rows - 1) * blocks for row in self.fragment.rows]
 
-    def scale_starts(self, place: Place) -> Any:
-        _, rows, chunks = self.product.x.block_scales.shape
-        x_starts = [jnp.minimum(place.row + self._row + offset, rows - 1) * chunks for offset in self._offsets]
-        return super().scale_starts(place)[0], x_starts
-
-    def load_scales(self, starts: Any, step: jax.Array) -> Any:
-        (w_start, x_starts), x_ref, count = starts, self.product.x.block_scales, self.tile.k // CHUNK
-        chunks = [jnp.minimum(step * count + index, x_ref.shape[2] - 1) for index in range(count)]
+    def load_scales(self, starts: list[jax.Array], k: jax.Array) -> list[jax.Array]:
+        x_gmem, count = self.product.x.block_scales, self.tile.k // K_BLOCK
+        blocks = [jnp.minimum(k * count + index, x_gmem.shape[2] - 1) for index in range(count)]
         return [
-            (
-                assembly.load_bits(self.w.block_scales, w_start + chunk),
-                [assembly.load_bits(x_ref, start + chunk) for start in x_starts],
-            )
-            for chunk in chunks
+            ptx.load_bits(x_gmem if index else self.w.block_scales, start + block)
+            for block in blocks
+            for index, start in enumerate(starts)
         ]
 
-    def decode_scales(self, loaded: Any) -> Any:
+    def decode_scales(self, loaded: list[jax.Array]) -> Scales:
+        values, count = list(map(decode.f32_scale, loaded)), 1 + len(self.fragment.rows)
         return {
-            f"scale{chunk}_{row}": decode.f32_scale(x) * w
-            for chunk, (w, rows) in enumerate((decode.f32_scale(w), rows) for w, rows in loaded)
-            for row, x in enumerate(rows)
+            f"scale{first // count}_{row}": x * values[first]
+            for first in range(0, len(values), count)
+            for row, x in enumerate(values[first + 1 : first + count])
         }
 
-    def multiply(self, sums: jax.Array, slot: jax.Array, scales: Any) -> jax.Array:
+    def zeros(self) -> jax.Array:
+        return promotion.zeros(self.tile)
+
+    def multiply(self, sums: jax.Array, stage: jax.Array, scales: Scales) -> jax.Array:
         start = jnp.int32(0)
-        x, w = self._address(self.ring.x, slot, self._top, start), self._address(self.ring.w, slot, 0, start)
+        x, w = swizzled_address(self.x_smem, stage, self._top, start), swizzled_address(self.w_smem, stage, 0, start)
         elements = [each.element for each in (self.product.x.format, self.format) if each]
-        return fp8_sums.add_stage(self.tile, elements, sums, x, w, scales)
+        return promotion.add_stage(self.tile, elements, sums, x, w, scales)
 
-    def finish(self, out: Any, sums: jax.Array, place: Place, turn: jax.Array, factors: Any) -> None:
-        bias, n = self.product.bias, out.shape[2]
-        # With 16-bit results, neighbours swap pairs, so that a quad stores a whole sector.
-        is_odd = self._lane & 1
-        column = 2 * self._lane if out.dtype == F32 else 8 * is_odd + 4 * divide(self._lane, 2)
-        shifts = {}
-        if bias is not None:
-            first = place.matrix * n
-            for eight, one in itertools.product(range(0, self.tile.n, 8), (0, 1)):
-                shifts[f"bias{eight + one}"] = first + jnp.minimum(place.column + eight + 2 * self._lane, n - 2) + one
-        assembly.run(
-            self._store(out),
-            {},
-            sums=sums,
-            odd=is_odd,
-            columns=n - place.column - column,
-            **self._corner(out, place, self._row, column),
-            **{name: assembly.load_f32(bias, index) for name, index in shifts.items()},
-        )
-
-    def _store(self, out: Any) -> str:
-        (start, row_bytes), size = corner(out), out.dtype.itemsize
-        lines = [start, ".reg .pred odd; .reg .f32 y<4>; .reg .b32 pair<2>, other; setp.ne.s32 odd, $odd, 0;"]
-        width = 32 // size
-        for (row, offset), left in itertools.product(enumerate(self._offsets), range(0, self.tile.n, width)):
-            for index in range(width // 4):
-                column = left + index // 2 * 8 + index % 2
-                total = f"$sums[{row // 2 * self.tile.n // 2 + column // 8 * 4 + row % 2 * 2 + column % 2}]"
-                shift = "0f80000000" if self.product.bias is None else f"$bias{column}"
-                lines.append(f"add.rn.f32 y{index}, {total}, {shift};")
-            lines += [
-                f"setp.gt.s32 inside, $count, {offset}; setp.gt.and.s32 inside, $columns, {left}, inside;",
-                f"add.s64 address, corner, {offset * row_bytes + left * size};",
-                "@inside st.global.v2.f32 [address], {y0, y1};"
-                if out.dtype == F32
-                else f"""
-                cvt.rn.{NAMES[out.dtype]}x2.f32 pair0, y1, y0; cvt.rn.{NAMES[out.dtype]}x2.f32 pair1, y3, y2;
-                selp.b32 other, pair0, pair1, odd; shfl.sync.bfly.b32 other, other, 1, 31, -1;
-                selp.b32 pair0, other, pair0, odd; selp.b32 pair1, pair1, other, odd;
-                @inside st.global.v2.b32 [address], {{pair0, pair1}};""",
-            ]
-        return "\n".join(lines)
+    def finish(self, sums: jax.Array, turn: Turn, epilogue: Epilogue) -> None:
+        by_row = [
+            block * self.tile.n // 2 + accumulator_index(half, column)
+            for block, half, column in itertools.product(range(self.tile.m_blocks), (0, 1), self.fragment.columns)
+        ]
+        epilogue.store(ptx.take([sums], by_row), turn.work)

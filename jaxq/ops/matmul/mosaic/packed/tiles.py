@@ -11,15 +11,15 @@ from pathlib import Path
 
 from jax.experimental import pallas as pl
 
-from jaxq.formats.dtypes import E2M1, F32
+from jaxq.formats.dtypes import F32
 from jaxq.formats.format import Format
-from jaxq.gpu.mosaic.tiling import CHUNK, SLAB, Tiling, in_clusters
-from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS, TEAM_DEPTH
+from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M, Tiling, in_clusters
+from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS, WARPGROUP_K
 from jaxq.ops.matmul.product import Product
 from jaxq.runtime.device import Device
 from jaxq.runtime.shapes import round_up
 
-# A row is a tile, and its time for a wave in us for each kind of product; blank where it does not fit a core.
+# A row is a tile, and its time for a wave in us for each kind of product; blank where it does not fit an SM.
 TABLE = Path(__file__).with_name("tiles.csv")
 
 
@@ -27,14 +27,16 @@ def choose(product: Product, device: Device) -> Tiling:
     (m, n, k), groups = product.sizes, product.groups
     height = groups.height if groups else m
     if device.interprets:
-        return Tiling(height if groups else SLAB, CHUNK, 1, 2 * CHUNK if height <= CHUNK or not groups else CHUNK)
+        return Tiling(
+            height if groups else WGMMA_M, K_BLOCK, 1, 2 * K_BLOCK if height <= K_BLOCK or not groups else K_BLOCK
+        )
     # With groups, how many tiles there are is known only at run time. About this many experts are reached.
     experts = len(product.w.values) // product.batch
     likely = max(round(experts * (1 - (1 - 1 / experts) ** m)), pl.cdiv(m, height))
 
     def waves(tile: Tiling) -> int:
         down = likely if groups else pl.cdiv(m, tile.m)
-        return pl.cdiv(product.batch * down * pl.cdiv(n, tile.n), device.cores)
+        return pl.cdiv(product.batch * down * pl.cdiv(n, tile.n), device.sm_count)
 
     times = {
         tile: time
@@ -43,22 +45,22 @@ def choose(product: Product, device: Device) -> Tiling:
         and (groups is None or tile.m >= height)
     }
     tile = min(times, key=lambda tile: waves(tile) * times[tile])
-    if product.w.codebook:  # A piece of x is twice as long in int8.
-        tile = dataclasses.replace(tile, k=max(tile.k, CHUNK))
-    return in_clusters(tile, m, n, waves(tile), device) if tile.m > max(tile.n, SLAB) else tile
+    if product.w.codebook:  # A span of x is twice as long in int8.
+        tile = dataclasses.replace(tile, k=max(tile.k, K_BLOCK))
+    return in_clusters(tile, m, n, waves(tile), device) if tile.m > max(tile.n, WGMMA_M) else tile
 
 
 def _divides_k_as_it_must(tile: Tiling, m: int, k: int, is_grouped: bool) -> bool:
     if m <= MOST_ROWS:  # Two warpgroups on the same rows hide more latency, unless K is short or must be padded.
-        is_deep = m <= 16 and k > 4 * TEAM_DEPTH and round_up(k, 2 * TEAM_DEPTH) < 1.1 * k
-        return tile.m == max(8, pl.next_power_of_2(m)) and tile.k == TEAM_DEPTH * (1 + is_deep)
-    splits = 2 if m <= (SLAB if is_grouped else 4 * SLAB) else 1
-    return tile.m > MOST_ROWS and tile.splits == splits and (splits == 1 or tile.k == splits * CHUNK)
+        is_deep = m <= 16 and k > 4 * WARPGROUP_K and round_up(k, 2 * WARPGROUP_K) < 1.1 * k
+        return tile.m == max(8, pl.next_power_of_2(m)) and tile.k == WARPGROUP_K * (1 + is_deep)
+    k_slices = 2 if m <= (WGMMA_M if is_grouped else 4 * WGMMA_M) else 1
+    return tile.m > MOST_ROWS and tile.k_slices == k_slices and (k_slices == 1 or tile.k == k_slices * K_BLOCK)
 
 
 def _kind(format: Format | None) -> str:
     """The format in the table that costs about the same to decode."""
-    if format is None or format.element == E2M1:
+    if format is None or format.codes_per_byte > 1:
         return "nvfp4"
     return "fp8_128x128" if format.scale_dtype == F32 and format.block[1] else "fp8_32x32"
 

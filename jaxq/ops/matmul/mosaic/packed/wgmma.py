@@ -1,119 +1,130 @@
-"""The packed product on `wgmma`, which reads x from shared memory by itself.
+"""The packed product on `wgmma`, transposed: decoded w is the A operand, in registers, and x is B.
 
-A warpgroup has 64 rows of w. For each 16 of K, a thread holds two pairs of values from each of two of those rows.
-Of the sums it holds, for each 8 rows of x, two of them by the same two rows of w.
+A warpgroup has 64 rows of w. So in the accumulator, a thread's two rows are w's, and its columns are x's rows.
 
 An f32 scale would round in bf16, and the registers have no room for a second accumulator. So its power of two goes into
 the values, and the sums are kept divided by the rest of it, which is between 1 and 2. That divisor follows the sums.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.formats.dtypes import E2M1, F32
-from jaxq.gpu.mosaic import ptx as assembly
+from jaxq.formats.typing import PyTree
+from jaxq.gpu.mosaic import ptx
+from jaxq.gpu.mosaic.epilogue import Epilogue, Fragment
+from jaxq.gpu.mosaic.fragments import (
+    QUAD,
+    SWIZZLE_BYTES,
+    accumulator_columns,
+    accumulator_index,
+    descriptor,
+    swizzled_address,
+)
 from jaxq.gpu.mosaic.indices import divide, split
-from jaxq.gpu.mosaic.scheduler import Place
-from jaxq.gpu.mosaic.tiling import CHUNK, SLAB, Tiling
+from jaxq.gpu.mosaic.pipeline import Turn
+from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M, Tiling
 from jaxq.ops.matmul.mosaic.packed import decode
-from jaxq.ops.matmul.mosaic.packed.mainloop import PIECE, QUAD, Share, corner
+from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop, Scales
 
 _INSTRUCTION_BYTES = 32  # Of a row of x, in one `wgmma`.
 
 
-class ManyRows(Share):
+class WgmmaMainloop(Mainloop):
     _instruction = "k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;"
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._slab, self._part = split(self.group, self.tile.splits)
-        self._depth = self.tile.k // self.tile.splits
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._band, self._slice = split(self.warpgroup, self.tile.k_slices)
+        self._depth = self.tile.k // self.tile.k_slices
         self._has_divisors = self.w.block_scales is not None and not decode.scales_values(self.format)
-        self._x_bytes = self.ring.x.dtype.itemsize
+        self._x_bytes = self.x_smem.dtype.itemsize
         self._per_register = 4 // self._x_bytes
-        quad, self._lane = split(assembly.thread_index(), QUAD)
-        # Neighbouring rows make neighbouring outputs. Half of a warp takes them in reverse, to spread over the banks.
-        self._left, self._swapped = self._slab * SLAB + 2 * quad, (quad >> 2) & 1
-        self.rows = self.outputs = self._left + self._swapped, self._left + 1 - self._swapped
+        quad, self._in_quad = split(ptx.thread_index(), QUAD)
+        # Neighbouring rows make neighbouring results. Half of a warp takes them in reverse, to spread over the banks.
+        left, self._swapped = self._band * WGMMA_M + 2 * quad, (quad >> 2) & 1
+        self.w_rows = left + self._swapped, left + 1 - self._swapped
+        self.fragment = Fragment(2 * self._in_quad, left, accumulator_columns(self.tile.m), (0, 1))
 
     @classmethod
-    def scratch_types(cls, tile: Tiling) -> tuple[Any, ...]:
-        """Where the second of two warpgroups on a slab leaves its sums, with barriers for "written" and "read"."""
-        barrier = plgpu.Barrier(num_barriers=tile.n // SLAB)
-        sums = plgpu.SMEM((tile.n // SLAB, SLAB * tile.m), cls.sum_dtype)
-        return (sums, barrier, barrier) if tile.splits == 2 else ()
+    def scratch_types(cls, tile: Tiling) -> tuple[PyTree, ...]:
+        """Where the second of two warpgroups on the same rows leaves its sums; barriers for "written" and "read"."""
+        barrier = plgpu.Barrier(num_barriers=tile.n // WGMMA_M)
+        sums = plgpu.SMEM((tile.n // WGMMA_M, WGMMA_M * tile.m), cls.sum_dtype)
+        return (sums, barrier, barrier) if tile.k_slices == 2 else ()
+
+    def load_scales(self, starts: list[jax.Array], k: jax.Array) -> list[jax.Array]:
+        """Both rows', block by block. The threads of a quad share out one-byte scales."""
+        if not starts:
+            return []
+        scales_gmem, width = self.w.block_scales, self.format.block[1] or 1
+        first, count = divide(k * self.tile.k + self._slice * self._depth, width), pl.cdiv(self._depth, width)
+        offsets = range(count) if self._has_divisors else [self._in_quad + index for index in range(0, count, QUAD)]
+        blocks = [jnp.minimum(first + offset, scales_gmem.shape[2] - 1) for offset in offsets]
+        return [ptx.load_bits(scales_gmem, start + block) for block in blocks for start in starts]
+
+    def decode_scales(self, loaded: list[jax.Array]) -> Scales:
+        if self._has_divisors:
+            return {f"scale{index // 2}_{index % 2}": decode.f32_scale(bits) for index, bits in enumerate(loaded)}
+        pairs = [first + second * 256 for first, second in zip(loaded[::2], loaded[1::2], strict=True)]
+        return {f"scales{index}": decode.pair_of_scales(pair, self.format) for index, pair in enumerate(pairs)}
 
     def zeros(self) -> jax.Array:
-        return assembly.zeros(self.tile.m // 2 + 2 * self._has_divisors, self.sum_dtype)
+        return ptx.zeros(self.tile.m // 2 + 2 * self._has_divisors, self.sum_dtype)
 
-    def load_scales(self, starts: Any, step: jax.Array) -> Any:
-        """The threads of a quad share out one-byte scales."""
-        ref, width = self.w.block_scales, self.format.block[1]
-        if width is None:
-            return []
-        first, count = divide(step * self.tile.k + self._part * self._depth, width), pl.cdiv(self._depth, width)
-        offsets = range(count) if self._has_divisors else [self._lane + index for index in range(0, count, QUAD)]
-        blocks = [jnp.minimum(first + offset, ref.shape[2] - 1) for offset in offsets]
-        return [[assembly.load_bits(ref, start + block) for start in starts] for block in blocks]
+    def multiply(self, sums: jax.Array, stage: jax.Array, scales: Scales) -> jax.Array:
+        start = self._slice * self._depth
+        byte = divide(start + self._per_register * self._in_quad, self.w.codes_per_byte)
+        w = {f"w{index}": swizzled_address(self.w_smem, stage, row, byte) for index, row in enumerate(self.w_rows)}
+        x = swizzled_address(self.x_smem, stage, 0, start * self._x_bytes)
+        return ptx.run(self._multiply(), {"sums": sums}, sums=sums, x=x, **w, **scales)[0]
 
-    def decode_scales(self, loaded: Any) -> Any:
-        if not self._has_divisors:
-            pairs = [decode.pair_of_scales(first + second * 256, self.format) for first, second in loaded]
-            return {f"scales{index}": pair for index, pair in enumerate(pairs)}
-        return {
-            f"scale{block}_{row}": decode.f32_scale(bits)
-            for block, pair in enumerate(loaded)
-            for row, bits in enumerate(pair)
-        }
-
-    def multiply(self, sums: jax.Array, slot: jax.Array, scales: Any) -> jax.Array:
-        start = self._part * self._depth
-        byte = divide(start + self._per_register * self._lane, self.w.codes_per_byte)
-        w = {f"w{index}": self._address(self.ring.w, slot, row, byte) for index, row in enumerate(self.rows)}
-        x = self._address(self.ring.x, slot, 0, start * self._x_bytes)
-        return assembly.run(self._multiply(), {"sums": sums}, sums=sums, x=x, **w, **scales)[0]
-
-    def finish(self, out: Any, sums: jax.Array, place: Place, turn: jax.Array, factors: Any) -> None:
+    def finish(self, sums: jax.Array, turn: Turn, epilogue: Epilogue) -> None:
         if self._has_divisors:
             count = self.tile.m // 2
             code = "".join(f"mul.rn.f32 $whole[{i}], $sums[{i}], $sums[{count + i // 2 % 2}];" for i in range(count))
-            (sums,) = assembly.run(code, {"whole": jax.ShapeDtypeStruct((SLAB * self.tile.m,), F32)}, sums=sums)
+            (sums,) = ptx.run(code, {"whole": ptx.fragment_like(count, self.sum_dtype)}, sums=sums)
         if not self.scratch:
-            self._store(out, sums, place, factors)
+            epilogue.store(self._by_row(sums), turn.work)
             return
-        parts, written, read = self.scratch
+        sums_smem, written, read = self.scratch
 
-        @pl.when(self._part > 0)
+        @pl.when(self._slice > 0)
         def _() -> None:
-            pl.when(turn > 0)(lambda: plgpu.barrier_wait(read.at[self._slab]))
-            parts[self._slab] = sums
-            plgpu.barrier_arrive(written.at[self._slab])
+            pl.when(turn.number > 0)(lambda: plgpu.barrier_wait(read.at[self._band]))
+            sums_smem[self._band] = sums
+            plgpu.barrier_arrive(written.at[self._band])
 
-        @pl.when(self._part == 0)
+        @pl.when(self._slice == 0)
         def _() -> None:
-            plgpu.barrier_wait(written.at[self._slab])
-            total = sums + parts[self._slab]
-            plgpu.barrier_arrive(read.at[self._slab])
-            self._store(out, total, place, factors)
+            plgpu.barrier_wait(written.at[self._band])
+            total = sums + sums_smem[self._band]
+            plgpu.barrier_arrive(read.at[self._band])
+            epilogue.store(self._by_row(total), turn.work)
+
+    def _by_row(self, sums: jax.Array) -> jax.Array:
+        """In the order of `fragment`."""
+        straight, swapped = (
+            ptx.take([sums], [accumulator_index(half, row) for row in self.fragment.rows for half in halves])
+            for halves in ((0, 1), (1, 0))
+        )
+        return jnp.where(jnp.broadcast_to(self._swapped, straight.shape) == 0, straight, swapped)
 
     def _multiply(self) -> str:
-        sums = assembly.vector_of(f"$sums[{index}]" for index in range(self.tile.m // 2))
+        sums = ptx.vector_of(f"$sums[{index}]" for index in range(self.tile.m // 2))
         lines = [decode.REGISTERS, f".reg .b32 a<{self._depth // 4}>, address, scales; .reg .b64 descriptor;"]
-        for top in range(0, self._depth, CHUNK):
-            columns = range(top, min(top + CHUNK, self._depth), _INSTRUCTION_BYTES // self._x_bytes)
+        for top in range(0, self._depth, K_BLOCK):
+            columns = range(top, min(top + K_BLOCK, self._depth), _INSTRUCTION_BYTES // self._x_bytes)
             lines += map(self._load, columns)
             if self._has_divisors:
-                lines.append(self._change_divisors(top // CHUNK))
+                lines.append(self._change_divisors(top // K_BLOCK))
             for column in columns:
-                piece, offset = divmod(column * self._x_bytes, PIECE)
-                operands = f"{sums}, {assembly.vector_of(self._operand(column))}, descriptor"
+                span, offset = divmod(column * self._x_bytes, SWIZZLE_BYTES)
+                operands = f"{sums}, {ptx.vector_of(self._operand(column))}, descriptor"
                 lines += [
                     self._decode(column),
-                    assembly.descriptor("descriptor", "$x", piece * self.tile.m * PIECE + offset),
+                    descriptor("descriptor", "$x", span * self.tile.m * SWIZZLE_BYTES + offset),
                     f"wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n{self.tile.m}"
                     + self._instruction.format(operands=operands),
                     "wgmma.commit_group.sync.aligned;",
@@ -141,13 +152,13 @@ class ManyRows(Share):
         return "\n".join([*lines, "unchanged: }"])
 
     def _load(self, column: int) -> str:
-        (*_, rows, width), per_byte = self.ring.w.shape, self.w.codes_per_byte
+        (*_, rows, width), per_byte = self.w_smem.shape, self.w.codes_per_byte
         lines, bits = [], 8 * self._per_register // per_byte
         for index, a in enumerate(self._operand(column)):
-            piece, byte = divmod((column + index // 2 * QUAD * self._per_register) // per_byte, width)
+            span, byte = divmod((column + index // 2 * QUAD * self._per_register) // per_byte, width)
             lines.append(
                 f"xor.b32 address, $w{index % 2}, {byte & -16}; "
-                f"ld.shared.u{bits} {a}, [address + {piece * rows * width + byte % 16}];"
+                f"ld.shared.u{bits} {a}, [address + {span * rows * width + byte % 16}];"
             )
         return "\n".join(lines)
 
@@ -158,38 +169,12 @@ class ManyRows(Share):
             number, owner = divmod(column // width, QUAD)
             lines.append(f"shfl.sync.idx.b32 scales, $scales{number}, {owner}, 0x1C1F, -1;")  # Within the quad.
         for index, a in enumerate(self._operand(column)):
-            if format.element == E2M1:  # The product gives each nibble of the byte a half.
-                lines.append(f"mul.lo.u32 {a}, {a}, 0x1001;" + decode.nibbles(a, a, 0, format))
-            else:
-                lines.append(decode.fp8(a, a, 0, format.element))
+            spread = f"mul.lo.u32 {a}, {a}, 0x1001;"  # It gives each nibble of the byte a half.
+            lines.append((spread if format.codes_per_byte > 1 else "") + decode.pair(a, a, 0, format))
             if width:
                 lines.append(decode.scale(a, "scales", index % 2))
         return "\n".join(lines)
 
-    def _store(self, out: Any, sums: jax.Array, place: Place, factors: Any) -> None:
-        where = self._corner(out, place, 2 * self._lane, self._left)
-        code = self._store_pairs(out)
-        assembly.run(code, {}, sums=sums, swapped=self._swapped, **where, **self._factor_arguments(factors))
-
     def _operand(self, column: int) -> list[str]:
         """The registers of one `wgmma`: both rows at this column, and both half of its K further on."""
         return [f"a{column // (2 * self._per_register) + index}" for index in range(4)]
-
-    def _store_pairs(self, out: Any) -> str:
-        (start, row_bytes), dtype = corner(out), out.dtype
-        rows = [eight + one for eight in range(0, self.tile.m, 8) for one in (0, 1)]
-        lines = [
-            start + ".reg .pred swapped; .reg .f32 y<2>, low, high; .reg .b32 pair; setp.ne.s32 swapped, $swapped, 0;",
-            self._prepare_rows(rows),
-        ]
-        for row in rows:
-            first = row // 8 * 4 + row % 2
-            lines += [
-                *(self._result(f"y{output}", f"$sums[{first + 2 * output}]", output, row) for output in (0, 1)),
-                "selp.f32 low, y1, y0, swapped; selp.f32 high, y0, y1, swapped;",
-                f"setp.gt.s32 inside, $count, {row}; add.s64 address, corner, {row * row_bytes};",
-                "@inside st.global.v2.f32 [address], {low, high};"
-                if dtype == F32
-                else f"cvt.rn.{assembly.NAMES[dtype]}x2.f32 pair, high, low; @inside st.global.b32 [address], pair;",
-            ]
-        return "\n".join(lines)
