@@ -113,10 +113,11 @@ def load_bits(ref: Ref, index: jax.Array, count: int = 1) -> jax.Array:
     return scalar(code, ref=ref, index=index)
 
 
-def load_f32(ref: Ref, index: jax.Array) -> jax.Array:
-    widen = f".reg .b16 narrow; cvt.u16.u32 narrow, $bits; cvt.f32.{NAMES.get(ref.dtype)} $result, narrow;"
-    widen = "cvt.rn.f32.s8 $result, $bits;" if ref.dtype == np.int8 else widen
-    return scalar("mov.b32 $result, $bits;" if ref.dtype == F32 else widen, F32, bits=load_bits(ref, index))
+def as_f32(bits: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The value of what `load_bits` gave."""
+    widen = f".reg .b16 narrow; cvt.u16.u32 narrow, $bits; cvt.f32.{NAMES.get(dtype)} $result, narrow;"
+    widen = "cvt.rn.f32.s8 $result, $bits;" if dtype == np.int8 else widen
+    return scalar("mov.b32 $result, $bits;" if dtype == F32 else widen, F32, bits=bits)
 
 
 def shared_address(smem: Ref, transforms: tuple[plgpu.Transform, ...] = ()) -> jax.Array:

@@ -40,7 +40,8 @@ class Threads:
 
     def load(self, ref: Ref, index: jax.Array) -> jax.Array:
         """An element of a global vector: int32, or else as f32."""
-        return ptx.load_bits(ref, index) if ref.dtype == I32 else ptx.load_f32(ref, index)
+        bits = ptx.load_bits(ref, index)
+        return bits if ref.dtype == I32 else ptx.as_f32(bits, ref.dtype)
 
     def start_run(self, ref: Ref, row: jax.Array, column: jax.Array) -> list[jax.Array]:
         """The words of a run in a row of a global matrix. Nothing waits for them until `finish_run`."""

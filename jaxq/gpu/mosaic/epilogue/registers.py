@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxq.formats.dtypes import F32
 from jaxq.gpu.mosaic import ptx
 from jaxq.gpu.mosaic.epilogue.base import AXES, Epilogue
 from jaxq.gpu.mosaic.scheduler import WorkTile
@@ -53,23 +52,22 @@ class RegisterEpilogue(Epilogue):
         run = min(2, len(fragment.columns))  # One instruction casts a pair.
 
         def spread(name: str) -> jax.Array:
-            values = [each.astype(F32) for each in self._prefetched.get(name) or self._load(name, work)]
+            loaded = self._prefetched.get(name) or self._load(name, work)
+            values = [ptx.as_f32(bits, self.factors[name].dtype) for bits in loaded]
             return ptx.take(values, [position[AXES[name]] for position in positions], run)
 
         words = ptx.as_words(self._results(ptx.take([sums], range(len(positions)), run), spread), run)
         self._store_words(words, work, run)
 
     def _load(self, name: str, work: WorkTile) -> list[jax.Array]:
-        """For each of the fragment's rows, or columns. Past an edge, any value will do."""
-        ref, fragment = self.factors[name], self.fragment
+        """Its bits for each of the fragment's rows, or columns. Past an edge, any will do."""
+        gmem, fragment = self.factors[name], self.fragment
         first = work.column + fragment.column if AXES[name] else work.row + fragment.row
-
-        def element(*index: jax.Array) -> jax.Array:
-            return ref[
-                tuple(jnp.minimum(i, size - 1) if size > 1 else 0 for i, size in zip(index, ref.shape, strict=True))
-            ]
-
-        return [element(work.matrix, first + offset) for offset in (fragment.columns if AXES[name] else fragment.rows)]
+        offsets, (matrices, length) = fragment.columns if AXES[name] else fragment.rows, gmem.shape
+        start = work.matrix * length if matrices > 1 else jnp.int32(0)
+        if length == 1:
+            return [ptx.load_bits(gmem, start)] * len(offsets)
+        return [ptx.load_bits(gmem, start + jnp.minimum(first + offset, length - 1)) for offset in offsets]
 
     def _store_words(self, words: jax.Array, work: WorkTile, run: int) -> None:
         fragment, (_, members, n), size = self.fragment, self.out_gmem.shape, self.out_gmem.dtype.itemsize
