@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
 SHARDED := tests/sharded tests/bridge/test_ddp.py
-APART := $(SHARDED) tests/manual tests/install
+APART := $(SHARDED) tests/h100 tests/manual tests/install
 WITHOUT_TORCH := $(addprefix tests/,checkpoint gpu ops releases runtime sharded training)
 IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
 

@@ -144,21 +144,23 @@ def test_every_tile(row):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gibibytes", [3, 5])
-@pytest.mark.parametrize("backend", ["triton", "mosaic"])
-def test_a_weight_of_several_gibibytes(gibibytes, backend):
+def test_a_weight_of_several_gibibytes():
+    """One test, since each worker that ran a part of it would keep that much of the GPU."""
     (_, first), (_, last), x = (
         operands(1, 64, 8192, w_format="nvfp4"),
         operands(64, 64, 8192, w_format="nvfp4"),
         normal((2, 8192)),
     )
     last = dataclasses.replace(last, codes=~last.codes)
-    codes, scales = (
-        jnp.concatenate([jnp.tile(a, (gibibytes * 2**12 - 1, 1)), b])
-        for a, b in ((first.codes, last.codes), (first.scales, last.scales))
-    )
-    got = jaxq.linear(x, dataclasses.replace(last, codes=codes, scales=scales), out_dtype=F32, backend=backend)
-    assert_product(got[:, -64:], exact_product(x, last), 1e-5)
+    for gibibytes in (5, 3):
+        codes, scales = (
+            jnp.concatenate([jnp.tile(a, (gibibytes * 2**12 - 1, 1)), b])
+            for a, b in ((first.codes, last.codes), (first.scales, last.scales))
+        )
+        w = dataclasses.replace(last, codes=codes, scales=scales)
+        for backend in ("triton", "mosaic"):
+            assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend)[:, -64:], exact_product(x, last), 1e-5)
+        del w, codes, scales
 
 
 @pytest.mark.parametrize("rows", [3, pytest.param(300, marks=pytest.mark.gpu)])
