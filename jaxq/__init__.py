@@ -25,6 +25,8 @@ from jaxq.ops.rotated import dequantize_rotated, quantize_rotated, rmsquant, rot
 from jaxq.runtime import pickles
 from jaxq.runtime.explain import Explanation, explain
 
+__version__ = "0.1.0"
+
 __all__ = [
     "NOT_QUANTIZED",
     "Checkpoint",

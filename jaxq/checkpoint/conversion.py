@@ -1,11 +1,13 @@
 """`quantize_weights`."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeGuard, TypeVar
 
+import jax
 import numpy as np
 
+from jaxq.checkpoint.entries import Tensor
 from jaxq.checkpoint.fusion import fused_with
 from jaxq.formats.dtypes import E4M3, WIDE_DTYPES, largest
 from jaxq.formats.format import Format, get_format
@@ -28,14 +30,16 @@ NOT_QUANTIZED = (
     "shared_expert_gate",
 )
 
+Value = TypeVar("Value")
 
-class LazyMapping(Mapping[str, Any]):
+
+class LazyMapping(Mapping[str, Value]):
     """Computes a value each time that it is asked for."""
 
-    def __init__(self, names: Iterable[str], compute: Callable[[str], Any]) -> None:
+    def __init__(self, names: Iterable[str], compute: Callable[[str], Value]) -> None:
         self._names, self._compute = dict.fromkeys(names), compute
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Value:
         if name not in self._names:
             raise KeyError(name)
         return self._compute(name)
@@ -51,8 +55,8 @@ class LazyMapping(Mapping[str, Any]):
 
 
 def quantize_weights(
-    tensors: Mapping[str, Any], format: str | Format, *, skip: Iterable[str] = NOT_QUANTIZED
-) -> Mapping[str, Any]:
+    tensors: Mapping[str, Tensor], format: str | Format, *, skip: Iterable[str] = NOT_QUANTIZED
+) -> Mapping[str, Tensor]:
     """A lazy mapping for `save`, in which each floating-point matrix called "<module>.weight" is quantized.
 
     NVFP4 projections that engines fuse share their global scale. A matrix whose rows are not made of whole blocks stays
@@ -65,23 +69,20 @@ def quantize_weights(
             more than the default, pass `[*jaxq.NOT_QUANTIZED, ...]`.
     """
     format, patterns = get_format(format), [skip] if isinstance(skip, str) else list(skip)
-    group = (format.block[1] or 1) if format.block[0] == 1 else 1
 
-    def is_quantized(name: str, value: Any) -> bool:
-        is_matrix = (
-            not isinstance(value, QArray)
-            and np.ndim(value) == 2
-            and value.dtype in WIDE_DTYPES
-            and value.shape[1] % group == 0
-        )
-        return is_matrix and name.endswith(".weight") and not is_skipped(name.removesuffix(".weight"), patterns)
+    def is_quantized(value: Tensor, name: str) -> TypeGuard[jax.Array | np.ndarray]:
+        if isinstance(value, QArray) or np.ndim(value) != 2:
+            return False
+        return not why_wide(name, value.shape, value.dtype, format, patterns)
 
     @functools.cache
     def largest_magnitude(name: str) -> np.float32:
-        return np.float32(np.asarray(amax(value)) if is_quantized(name, value := tensors[name]) else 0)
+        value = tensors[name]
+        return np.float32(np.asarray(amax(value)) if is_quantized(value, name) else 0)
 
-    def compute(name: str) -> Any:
-        if not is_quantized(name, value := tensors[name]):
+    def compute(name: str) -> Tensor:
+        value = tensors[name]
+        if not is_quantized(value, name):
             return value
         fused = fused_with(name, tensors) if format.two_level else []
         top = max(map(largest_magnitude, fused)) if len(fused) > 1 else 0
@@ -89,3 +90,17 @@ def quantize_weights(
         return quantize(value, format, scale=scale if 0 < scale < np.inf else None)
 
     return LazyMapping(tensors, compute)
+
+
+def why_wide(name: str, shape: tuple[int, ...], dtype: np.dtype, format: Format, skip: Sequence[str]) -> str | None:
+    """Why `quantize_weights` leaves a tensor as it is, or None if it quantizes it."""
+    group = (format.block[1] or 1) if format.block[0] == 1 else 1
+    if dtype not in WIDE_DTYPES:
+        return f"its type is {dtype}"
+    if len(shape) != 2:
+        return "not a matrix"
+    if not name.endswith(".weight"):
+        return "not called <module>.weight"
+    if pattern := next((each for each in skip if is_skipped(name.removesuffix(".weight"), each)), None):
+        return f"matches {pattern}"
+    return f"rows are not whole groups of {group}" if shape[1] % group else None

@@ -2,19 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
-from jaxq.checkpoint.shards import Span, Stored
+from jaxq.checkpoint import views
+from jaxq.checkpoint.shards import ALIGNMENT, Span, Stored
 from jaxq.formats.dtypes import E8M0, F32, WIDE_DTYPES
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.runtime.device import home_of
 
-_BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
+Tensor = jax.Array | np.ndarray | QArray
+
+BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _SMALLEST_DIVISOR = 2.0**-127  # Its reciprocal is finite.
 
 
@@ -38,7 +40,7 @@ class Entry:
         return self.stored.shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self.stored.dtype
 
     @property
@@ -48,11 +50,11 @@ class Entry:
     def check(self) -> None:
         """Reads its scales, and raises if one is not finite."""
 
-    def abstract(self) -> Any:
+    def abstract(self) -> jax.ShapeDtypeStruct | QArray:
         """What `read` returns, as `jax.ShapeDtypeStruct`s."""
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
-    def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> Any:
+    def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> Tensor:
         values = _for_device(self.stored, rows, columns, leading)
         # JAX would narrow 64 bits, unless told otherwise.
         return jax.device_put(values) if jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype else values.copy()
@@ -60,37 +62,47 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Factor(Entry):
-    """A scale for a whole tensor. It is read as an f32 scalar that multiplies, even if the file's `divides`."""
+    """A scale for a whole matrix, or one for each of `experts`. It is read as f32, and multiplies.
+
+    Attributes:
+        divides: Whether the file holds its reciprocal.
+        experts: The length of its stack, if it has one.
+    """
 
     divides: bool = False
+    experts: int | None = None
 
     def __post_init__(self) -> None:
-        if self.stored.size != 1 or self.stored.dtype not in WIDE_DTYPES:
+        is_for_each = self.stored.shape[:1] == (self.stored.size,) == (self.experts,)
+        if not (self.stored.size == 1 or is_for_each) or self.stored.dtype not in WIDE_DTYPES:
+            each = f", or one for each of {self.experts} experts" if self.experts else ""
             raise self.stored.error(
-                f"is {self.stored.dtype} {self.stored.shape}, but must be one floating-point number"
+                f"is {self.stored.dtype} {self.stored.shape}, but must be one floating-point number{each}"
             )
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return ()
+        return () if self.stored.size == 1 else (self.stored.size,)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return F32
 
     def check(self) -> None:
         self.value()
 
     def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> jax.Array:
-        return jax.device_put(self.value())
+        return jax.device_put(self.value(columns))
 
-    def value(self) -> np.ndarray:
-        value = float(self.stored.read().item())
-        if not (_SMALLEST_DIVISOR if self.divides else 0) <= value < math.inf:
-            raise self.stored.error(
-                f"is {value}, but a scale must be finite and {'positive' if self.divides else 'not negative'}"
-            )
-        return np.asarray(np.float32(1) / np.float32(value) if self.divides else value, F32)
+    def value(self, experts: Span | None = None) -> np.ndarray:
+        values = self.stored.read().astype(F32).reshape(self.shape)
+        for value in values.ravel().tolist():
+            if not (_SMALLEST_DIVISOR if self.divides else 0) <= value < math.inf:
+                raise self.stored.error(
+                    f"is {value}, but a scale must be finite and {'positive' if self.divides else 'not negative'}"
+                )
+        values = values[slice(*experts)] if experts and self.shape else values
+        return np.asarray(np.float32(1) / values if self.divides else values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +116,8 @@ class Packed(Entry):
         global_scale: NVFP4's.
         dense_name: What an unquantized checkpoint of the model calls it, if not `name`.
         dense_is_transposed: Whether that one holds it as [..., in, out].
+        markers: Tensors that only say how this one is encoded.
+        has_halves: Whether it is a stack of experts as transformers keeps one: if it fuses gate and up, gate first.
     """
 
     scales: Stored
@@ -111,6 +125,8 @@ class Packed(Entry):
     global_scale: Factor | None = None
     dense_name: str | None = None
     dense_is_transposed: bool = False
+    markers: tuple[Stored, ...] = ()
+    has_halves: bool = False
 
     @property
     def format(self) -> Format:
@@ -118,7 +134,7 @@ class Packed(Entry):
 
     @property
     def parts(self) -> tuple[Stored, ...]:
-        return self.stored, self.scales, *(self.global_scale.parts if self.global_scale else ())
+        return self.stored, self.scales, *(self.global_scale.parts if self.global_scale else ()), *self.markers
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -130,24 +146,34 @@ class Packed(Entry):
             self.global_scale.check()
 
     def abstract(self) -> QArray:
-        parts: list[Any] = [
-            jax.ShapeDtypeStruct(self.stored.shape, self.format.codes_dtype),
-            jax.ShapeDtypeStruct(self.scales.shape, self.format.scale_dtype),
-            self.global_scale and self.global_scale.abstract(),
-        ]
-        return QArray(parts[0], parts[1], parts[2], self.format)
+        codes = jax.ShapeDtypeStruct(self.stored.shape, self.format.codes_dtype)
+        scales = jax.ShapeDtypeStruct(self.scales.shape, self.format.scale_dtype)
+        global_scale = self.global_scale and self.global_scale.abstract()
+        return QArray(codes, scales, global_scale, self.format)  # type: ignore[arg-type]
+
+    def halves(self) -> tuple["Packed", "Packed"]:
+        """Its first and second half of rows."""
+        half, height = self.shape[-2] // 2, self.format.block[0]
+        if self.shape[-2] % (2 * (height or 1)):
+            raise self.stored.error(f"has {self.shape[-2]} rows, so gate and up do not part between its scale blocks")
+
+        def rows(start: int) -> Packed:
+            scales = views.rows(self.scales, start // height, half // height) if height else self.scales
+            return dataclasses.replace(self, stored=views.rows(self.stored, start, half), scales=scales)
+
+        return rows(0), rows(half)
 
     def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> QArray:
         window = rows, _in_units(columns, self.format.codes_per_byte), leading
         codes = _for_device(self.stored, *window).view(self.format.codes_dtype)
-        global_scale = None if self.global_scale is None else self.global_scale.value()
+        global_scale = None if self.global_scale is None else self.global_scale.value(next(iter(leading), None))
         codes, scales, global_scale = jax.device_put((codes, self._scales(rows, columns, leading), global_scale))
         return QArray(codes, scales, global_scale, self.format)
 
     def _scales(self, rows: Span | None, columns: Span | None, leading: Sequence[Span]) -> np.ndarray:
         height, width = self.format.block
         scales = self.scales.read(
-            _in_units(rows, height), _in_units(columns, width), () if self.format.per_tensor else leading
+            _in_units(rows, height), _in_units(columns, width), () if self.scales.size == 1 else leading
         )
         scales = (
             scales.astype(F32, copy=False) if self.format.scale_dtype == F32 else scales.view(self.format.scale_dtype)
@@ -179,9 +205,21 @@ def packed(
     shapes = {each: each.scales_shape(_values_shape(codes, each)) for each in typed}
     for format, shape in shapes.items():
         if scales.shape in _spellings(shape, format):
-            return Packed(name, codes, dataclasses.replace(scales, shape=shape), format, global_scale)
+            return Packed(name, codes, views.reshaped(scales, shape), format, global_scale)
     needs = " or ".join(f"{shape} for {format.name}" for format, shape in shapes.items())
     raise scales.error(f"has shape {scales.shape}, but {codes.name!r}, of shape {codes.shape}, needs {needs}")
+
+
+def weights_beside(
+    tensors: Mapping[str, Stored], scale_names: Sequence[str], formats: Sequence[Format]
+) -> Iterator[Packed]:
+    """Each `weight` of codes that has a scale under one of these names."""
+    for name, codes in tensors.items():
+        # Some models have plain parameters called `scale`, beside weights that are not codes.
+        if name.rpartition(".")[2] == "weight" and codes.dtype.itemsize == 1:
+            stem = name.removesuffix("weight")
+            if scales := next((tensors[stem + each] for each in scale_names if stem + each in tensors), None):
+                yield packed(name, codes, scales, formats)
 
 
 def partner(tensors: Mapping[str, Stored], of: Stored, name: str) -> Stored:
@@ -199,10 +237,12 @@ def all_finite(scales: np.ndarray) -> bool:
     )
 
 
-def _for_device(stored: Stored, *window: Any) -> np.ndarray:
-    """An accelerator can copy straight from the file's pages. On a CPU, JAX might keep them as the array's own."""
-    can_map = not any(window) and stored.size and home_of().platform != "cpu"
-    return stored.mapped() if can_map else stored.read(*window)
+def _for_device(stored: Stored, rows: Span | None, columns: Span | None, leading: Sequence[Span]) -> np.ndarray:
+    """An accelerator copies straight from the file's pages. On a CPU, JAX keeps aligned ones as the array's own."""
+    is_whole = stored.size and not (rows or columns or leading)
+    if is_whole and ((stored.is_shared and stored.start % ALIGNMENT == 0) or home_of().platform != "cpu"):
+        return stored.mapped()
+    return stored.read(rows, columns, leading)
 
 
 def _values_shape(codes: Stored, format: Format) -> tuple[int, ...]:
@@ -210,7 +250,7 @@ def _values_shape(codes: Stored, format: Format) -> tuple[int, ...]:
 
 
 def _has_types(codes: Stored, scales: Stored, format: Format) -> bool:
-    codes_fit = codes.dtype in _BYTES if format.codes_per_byte == 2 else codes.dtype == format.element
+    codes_fit = codes.dtype in BYTES if format.codes_per_byte == 2 else codes.dtype == format.element
     return codes_fit and scales.dtype in {F32: WIDE_DTYPES, E8M0: (E8M0, np.uint8)}.get(
         format.scale_dtype, (format.scale_dtype,)
     )

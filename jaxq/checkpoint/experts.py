@@ -1,24 +1,26 @@
 """`load_experts`."""
 
 import warnings
-from typing import Any
+from typing import cast
 
 import jax
 from jax.sharding import NamedSharding
 
 from jaxq.checkpoint import placement
-from jaxq.checkpoint.entries import Entry
+from jaxq.checkpoint.entries import Entry, Packed, Tensor
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.reader import Checkpoint
 from jaxq.checkpoint.shards import Span
 from jaxq.formats.format import Format, get_format
+from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import names_of, spec_of
 from jaxq.ops.experts.variants import VARIANTS, ExpertVariant, with_act_format
-from jaxq.ops.experts.weights import Experts, stack
+from jaxq.ops.experts.weights import Biases, Experts, stack
 
 _INTERLEAVED = (("gate_up_proj", "down_proj"), ("mlp1", "mlp2"))
 _SEPARATE = (("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj"))  # Gate, up and down.
 _PLAIN_SWIGLU = {"swiglu_limit": 0, "hidden_act": "silu", "scoring_func": "softmax", "routed_scaling_factor": 1}
+_WEIGHTS_THE_INPUT = ("llama4", "llama4_text")  # Model types that scale what enters an expert, not what leaves it.
 
 
 def load_experts(
@@ -39,6 +41,10 @@ def load_experts(
         act_format: As for `Experts`.
         sharding: That of the gate, [E, I, H], with H whole. The rest follows it, and each process reads only its own.
     """
+    fused = checkpoint.entries.get(f"{module}.gate_up_proj.weight")
+    if isinstance(fused, Packed) and fused.has_halves and checkpoint.config.get("model_type") != "gpt_oss":
+        resolved = with_act_format(variant or _default_variant(checkpoint), act_format)
+        return _halved(checkpoint, module, fused, resolved, sharding)
     for names in _INTERLEAVED:
         if f"{module}.{names[0]}.weight" in checkpoint:
             gpt_oss = VARIANTS["gpt_oss"]._replace(
@@ -50,36 +56,75 @@ def load_experts(
         wanted = [f"{names[0]}.weight" for names in _INTERLEAVED] + [f"0.{names[0]}.weight" for names in _SEPARATE]
         raise CheckpointError(f"{checkpoint.folder} has no experts under {module!r}: none of {', '.join(wanted)}")
     resolved = with_act_format(variant or _default_variant(checkpoint), act_format)
-
-    def read(modules: list[str], e: str, shared: Experts | None) -> Experts:
-        def stacks(kind: str, labels: tuple[str, ...]) -> list[Any]:
-            return [
-                _stacked(checkpoint, [f"{each}.{name}.{kind}" for each in modules], _follow(sharding, e + own))
-                for name, own in zip(projections, labels, strict=True)
-            ]
-
-        gate, up, down = stacks("weight", ("ih", "ih", "hi"))
-        biases: Any = None
-        if any(f"{modules[0]}.{name}.bias" in checkpoint for name in projections):
-            biases = stacks("bias", ("i", "i", "h"))
-        return Experts(gate, up, down, variant=resolved, biases=biases, shared=shared)
-
     numbers = (
         name.removeprefix(f"{module}.").partition(".")[0] for name in checkpoint if name.startswith(f"{module}.")
     )
     count = 1 + max(int(number) for number in numbers if number.isdecimal())
+    modules = [f"{module}.{number}" for number in range(min(count, len(checkpoint)))]
+    shared = _shared(checkpoint, module, projections, resolved, sharding)
+    return _separate(checkpoint, modules, "e", projections, resolved, sharding, shared)
+
+
+def _separate(
+    checkpoint: Checkpoint,
+    modules: list[str],
+    expert_label: str,
+    projections: tuple[str, ...],
+    variant: ExpertVariant,
+    sharding: NamedSharding | None,
+    shared: Experts | None = None,
+) -> Experts:
+    def stacks(kind: str, labels: tuple[str, ...]) -> list[Tensor]:
+        return [
+            _stacked(checkpoint, [f"{each}.{name}.{kind}" for each in modules], _follow(sharding, expert_label + own))
+            for name, own in zip(projections, labels, strict=True)
+        ]
+
+    gate, up, down = stacks("weight", ("ih", "ih", "hi"))
+    has_biases = any(f"{modules[0]}.{name}.bias" in checkpoint for name in projections)
+    biases = cast(Biases, tuple(stacks("bias", ("i", "i", "h")))) if has_biases else None
+    return Experts(gate, up, down, variant=variant, biases=biases, shared=shared)
+
+
+def _shared(
+    checkpoint: Checkpoint,
+    module: str,
+    projections: tuple[str, ...],
+    variant: ExpertVariant,
+    sharding: NamedSharding | None,
+) -> Experts | None:
     beside = "".join(module.rpartition(".")[:2]) + "shared_expert"
-    shared = read([f"{beside}s"], "_", None) if f"{beside}s.{projections[0]}.weight" in checkpoint else None
     if f"{beside}.{projections[0]}.weight" in checkpoint:
-        warnings.warn(f"{beside} is left out, since it has a gate of its own; add its result yourself", stacklevel=2)
-    return read([f"{module}.{number}" for number in range(min(count, len(checkpoint)))], "e", shared)
+        warnings.warn(f"{beside} is left out, since it has a gate of its own; add its result yourself", stacklevel=3)
+    if f"{beside}s.{projections[0]}.weight" in checkpoint:
+        return _separate(checkpoint, [f"{beside}s"], "_", projections, variant, sharding)
+    return None
+
+
+def _halved(
+    checkpoint: Checkpoint, module: str, gate_up: Packed, variant: ExpertVariant, sharding: NamedSharding | None
+) -> Experts:
+    """The gate's rows come first."""
+    if f"{module}.gate_up_proj_bias" in checkpoint:
+        raise CheckpointError(
+            f"{checkpoint.folder}: {module} has biases as gpt-oss does, whose gate and up rows alternate, "
+            "but its config does not say that it is gpt-oss"
+        )
+    gate, up = (placement.read(half, _follow(sharding, "eih")) for half in gate_up.halves())
+    down = placement.read(_entry(checkpoint, f"{module}.down_proj.weight"), _follow(sharding, "ehi"))
+    shared = _shared(checkpoint, module, _SEPARATE[1], variant, sharding)
+    return Experts(gate, up, down, variant=variant, shared=shared)
 
 
 def _default_variant(checkpoint: Checkpoint) -> str:
     if get_format("fp8_32x32") in checkpoint.formats:
         return "deepseek_v41"
+    text_config = checkpoint.config.get("text_config")
+    config = checkpoint.config | (text_config if isinstance(text_config, dict) else {})
+    if config.get("model_type") in _WEIGHTS_THE_INPUT:
+        raise CheckpointError(f"{checkpoint.folder} weights its experts' inputs, unlike 'swiglu'; pass a variant")
     for key, plain in _PLAIN_SWIGLU.items():
-        if (value := checkpoint.config.get(key)) not in (None, plain):
+        if (value := config.get(key)) not in (None, plain):
             raise CheckpointError(f"{checkpoint.folder} has a {key} of {value!r}, unlike 'swiglu'; pass a variant")
     return "swiglu"
 
@@ -87,7 +132,7 @@ def _default_variant(checkpoint: Checkpoint) -> str:
 def _interleaved(
     checkpoint: Checkpoint, module: str, names: tuple[str, str], variant: ExpertVariant, sharding: NamedSharding | None
 ) -> Experts:
-    """Even rows are the gate's. MXFP4 has a scale for each row, so they part with their scales."""
+    """Even rows are the gate's. Where each row has its scales, those part with it."""
     gate_up, gate_up_bias, down, down_bias = (
         checkpoint.read(_entry(checkpoint, f"{module}.{name}{part}").name, _follow(sharding, own))
         for name, labels in zip(names, ("eih", "ehi"), strict=True)
@@ -98,10 +143,16 @@ def _interleaved(
             f"{checkpoint.folder}: {module}.{names[0]} has shape {gate_up.shape} and its bias {gate_up_bias.shape}, "
             "but they must be [E, 2 * I, H] and [E, 2 * I]"
         )
-    gate_up, gate_up_bias = jax.tree.map(
-        lambda rows: rows.reshape(len(rows), -1, 2, *rows.shape[2:]).swapaxes(1, 2), (gate_up, gate_up_bias)
-    )
-    return Experts.from_stacked(gate_up, down, gate_up_bias, down_bias, None, variant)
+    if isinstance(gate_up, QArray) and gate_up.format.block[0] not in (1, None):
+        raise CheckpointError(f"{checkpoint.folder}: {module}.{names[0]} has blocks that mix gate and up rows")
+
+    def part(rows: jax.Array) -> jax.Array:
+        if rows.ndim < 2:  # A global scale.
+            return rows
+        return rows.reshape(len(rows), -1, min(2, rows.shape[1]), *rows.shape[2:]).swapaxes(1, 2)
+
+    parted, parted_bias = jax.tree.map(part, (gate_up, gate_up_bias))
+    return Experts.from_stacked(parted, cast(QArray, down), parted_bias, cast(jax.Array, down_bias), None, variant)
 
 
 def _follow(sharding: NamedSharding | None, labels: str) -> NamedSharding | None:
@@ -114,12 +165,12 @@ def _follow(sharding: NamedSharding | None, labels: str) -> NamedSharding | None
     return sharding.update(spec=spec_of([names.get(label, ()) for label in labels]))
 
 
-def _stacked(checkpoint: Checkpoint, names: list[str], sharding: NamedSharding | None) -> Any:
+def _stacked(checkpoint: Checkpoint, names: list[str], sharding: NamedSharding | None) -> Tensor:
     entries = [_entry(checkpoint, name) for name in names]
     if sharding is None:
         return stack({each.name: each.read() for each in entries}, 0)
 
-    def read(spans: list[Span]) -> Any:
+    def read(spans: list[Span]) -> Tensor:
         return stack({each.name: placement.read_part(each, spans[1:]) for each in entries[slice(*spans[0])]}, 0)
 
     whole = jax.eval_shape(lambda members: stack(members, 0), {each.name: each.abstract() for each in entries})

@@ -1,50 +1,66 @@
-"""Finds a checkpoint's files, on disk or on the Hugging Face Hub, and reads its JSON."""
+"""Finds a checkpoint's files on disk, and reads its JSON."""
 
-import glob
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxq.checkpoint.errors import CheckpointError
 
-CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+Json = dict[str, Any]
+
+CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG = "config.json", "hf_quant_config.json", "params.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
-REPLACED_PREFIX = ".replaced-"
-# What travels with a model's weights: its configs, tokenizer and licence, and never its code.
-COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*")
+SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
+# A save works in a folder with the first prefix. Release 0.1 set the old files aside under the second.
+SAVING_PREFIX, REPLACED_PREFIX = ".saving-", ".replaced-"
+JOURNAL = "moves.json"
 
 
-def locate(path_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """A local file or folder. What exists on disk is never looked for on the Hub."""
-    path = Path(path_or_hub_id).expanduser()
-    if path.exists():
-        return path
-    is_name = isinstance(path_or_hub_id, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path_or_hub_id)
-    if not is_name or path.suffix == ".safetensors":
-        raise CheckpointError(f"{path} does not exist; pass a safetensors file, a folder, or a model's name on the Hub")
-    return _download(str(path_or_hub_id), revision)
+def resolve(path: str | os.PathLike[str]) -> Path:
+    """The one spelling of a path that guards and writes use: absolute, with no `~`, `..` or link in it."""
+    try:
+        resolved = Path(os.path.realpath(Path(path).expanduser()))
+        with contextlib.suppress(FileNotFoundError):
+            resolved.stat()
+    except RuntimeError as error:
+        raise CheckpointError(f"{path} starts at the home of an unknown user; spell the folder out") from error
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot use the path {path}: {getattr(error, 'strerror', error)}") from error
+    return resolved
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def resolve_source(path: str | os.PathLike[str]) -> Path:
+    """As `resolve`, but a link to a file stays, since its config lies beside the link, as in the Hub's cache."""
+    resolved = resolve(path)
+    return resolved if resolved.is_dir() else resolve(Path(path).parent) / Path(path).name
+
+
+def is_present(path: Path) -> bool:
+    """Whether a file is there. A link that leads nowhere is damage, and not absence."""
+    if path.is_symlink() and not path.exists():
+        raise CheckpointError(f"{path} is a link to {path.readlink()}, which is missing; restore it or delete the link")
+    return path.exists()
+
+
+def read_json(path: Path) -> Json:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path} as JSON: {error}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} holds a {type(content).__name__}, but must hold a JSON object")
     return content
 
 
-def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: without_quantization(value) if key == "text_config" and isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if key not in ("quantization_config", "expert_dtype")
-    }
+def read_json_if_present(path: Path) -> Json:
+    return read_json(path) if is_present(path) else {}
+
+
+def json_text(content: Json) -> str:
+    return json.dumps(content, indent=2) + "\n"
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -53,52 +69,60 @@ def read_index(path: Path) -> dict[str, str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{path} has no weight_map that lists tensors")
     for name, file in weight_map.items():
-        # By its text and not by where it leads, since the Hub's cache is made of links. Windows knows both slashes.
-        if (
-            not isinstance(file, str)
-            or ".." in file.replace("\\", "/").split("/")
-            or file.startswith(("/", "\\"))
-            or file[1:2] == ":"
-        ):
+        if not stays_inside(file):
             raise CheckpointError(f"{path} puts {name!r} in {file!r}, which is outside its folder")
     return weight_map
+
+
+def stays_inside(file: object) -> bool:
+    """By its text and not by where it leads, since the Hub's cache is made of links. Windows knows both slashes."""
+    return (
+        isinstance(file, str)
+        and ".." not in file.replace("\\", "/").split("/")
+        and not file.startswith(("/", "\\"))
+        and file[1:2] != ":"
+    )
+
+
+def series_of(file: str) -> tuple[str, str] | None:
+    """What a numbered shard's name has before and after its number."""
+    match = SHARD.fullmatch(file)
+    return (f"{match['stem']}-", f"-of-{match['count']}.safetensors") if match else None
+
+
+def find_index(folder: Path) -> Path | None:
+    """transformers' index, or else the only one, such as Mistral's or diffusers'."""
+    if is_present(folder / INDEX):
+        return folder / INDEX
+    others = list(folder.glob("*.safetensors.index.json"))
+    return others[0] if len(others) == 1 else None
 
 
 def entry_point(path: Path) -> Path:
     """The file that says what a checkpoint holds: an index, or its only safetensors file."""
     if not path.is_dir():
         return path
-    for name in (SINGLE, INDEX):  # In the order in which transformers looks.
-        if (path / name).exists():
-            return path / name
-    files = sorted(path.glob("*.safetensors"))
-    if replaced := next(path.glob(f"{REPLACED_PREFIX}*"), None):
+    if is_present(path / SINGLE):  # transformers looks here first, but an index may add other files to it.
+        with contextlib.suppress(CheckpointError):
+            if SINGLE in (listed := set(read_index(path / INDEX).values())) and len(listed) > 1:
+                return path / INDEX
+        return path / SINGLE
+    if is_present(path / INDEX):
+        return path / INDEX
+    unfinished = [journal.parent for journal in path.glob(f"{SAVING_PREFIX}*/{JOURNAL}")]
+    if aside := next(iter([*unfinished, *path.glob(f"{REPLACED_PREFIX}*")]), None):
         raise CheckpointError(
-            f"a save to {path} was interrupted; the files that it had set aside are whole in {replaced}"
+            f"a save to {path} is under way or was interrupted; the files that it had set aside are whole in {aside}"
         )
-    if len(files) == 1 and not SHARD.fullmatch(files[0].name):
-        return files[0]
-    if files:
-        raise CheckpointError(f"{path} has {files[0].name} but no {INDEX}, so it may be incomplete; restore the index")
-    raise CheckpointError(f"{path} has no safetensors file. Pickled weights, such as pytorch_model.bin, are never read")
-
-
-def _download(name: str, revision: str | None) -> Path:
-    import huggingface_hub  # Slow to import.
-
-    try:
-        options: dict[str, Any] = {"revision": revision, "ignore_patterns": "*/*"}
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[*COMPANIONS, SINGLE], **options))
-        if not (folder / SINGLE).exists():  # A repository may hold the same weights twice, so follow its index.
-            files = (
-                map(glob.escape, set(read_index(folder / INDEX).values()))
-                if (folder / INDEX).exists()
-                else ["*.safetensors"]
-            )
-            huggingface_hub.snapshot_download(name, allow_patterns=list(files), revision=folder.name)
-    except CheckpointError:
-        raise
-    except Exception as error:  # Those of the hub and of its HTTP client share no base.
-        reason = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"{name} is not on disk, and cannot be fetched from the Hub: {reason}") from error
-    return folder
+    if index := find_index(path):
+        return index
+    files = sorted(path.glob("*.safetensors"))
+    if shard := next((file for file in files if series_of(file.name)), None):
+        raise CheckpointError(f"{path} has {shard.name} but no {INDEX}, so it may be incomplete; restore the index")
+    if len(files) > 1:
+        raise CheckpointError(f"{path} has {', '.join(file.name for file in files)} and no index; pass one of them")
+    if not files:
+        raise CheckpointError(
+            f"{path} has no safetensors file. Pickled weights, such as pytorch_model.bin, are never read"
+        )
+    return files[0]

@@ -1,14 +1,15 @@
 """Reads tensors straight onto shardings."""
 
 import fnmatch
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
-from jaxq.checkpoint.entries import Entry
+from jaxq.checkpoint.entries import Entry, Tensor
 from jaxq.checkpoint.shards import Span
+from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import shardings_of
 
 
@@ -25,10 +26,12 @@ def assign(entries: Mapping[str, Entry], shardings: Mapping[str, NamedSharding])
     return assigned
 
 
-def place(name: str, whole: Any, sharding: NamedSharding, read: Callable[[list[Span]], Any]) -> Any:
+def place(
+    name: str, whole: jax.ShapeDtypeStruct | QArray, sharding: NamedSharding, read: Callable[[list[Span]], Tensor]
+) -> Tensor:
     """The array or QArray that `whole` describes. `read` gets a span of each axis, once for each shard that is here."""
     shardings = shardings_of(whole, sharding, name=name)
-    parts: dict[tuple[Span, ...], Any] = {}
+    parts: dict[tuple[Span, ...], Tensor] = {}
     shards = []
     for device, index in sharding.addressable_devices_indices_map(whole.shape).items():
         spans = tuple(each.indices(length)[:2] for each, length in zip(index or (), whole.shape, strict=True))
@@ -37,13 +40,20 @@ def place(name: str, whole: Any, sharding: NamedSharding, read: Callable[[list[S
                 parts[spans] = read(list(spans))
         shards.append(jax.device_put(parts[spans], device))
 
-    def assemble(leaf: Any, own: NamedSharding, *arrays: jax.Array) -> jax.Array:
+    def assemble(leaf: jax.ShapeDtypeStruct, own: NamedSharding, *arrays: jax.Array) -> jax.Array:
         return jax.make_array_from_single_device_arrays(leaf.shape, own, list(arrays), dtype=leaf.dtype)
 
     return jax.tree.map(assemble, whole, shardings, *shards)
 
 
-def read_part(entry: Entry, spans: Sequence[Span]) -> Any:
+def read(entry: Entry, sharding: NamedSharding | None) -> Tensor:
+    """On this sharding, or with None on the default device."""
+    if sharding is None or jax.dtypes.canonicalize_dtype(entry.dtype) != entry.dtype:
+        return entry.read()
+    return place(entry.name, entry.abstract(), sharding, functools.partial(read_part, entry))
+
+
+def read_part(entry: Entry, spans: Sequence[Span]) -> Tensor:
     if all(span == (0, length) for span, length in zip(spans, entry.shape, strict=True)):
         return entry.read()
     return entry.read(spans[-2] if len(spans) > 1 else None, spans[-1], spans[:-2])

@@ -7,38 +7,38 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import glob
+import io
 import json
 import math
+import mmap
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
 
 from jaxq.checkpoint.errors import CheckpointError
-from jaxq.checkpoint.location import entry_point, read_index
+from jaxq.checkpoint.location import Json, entry_point, is_present, read_index, resolve_source, series_of
 from jaxq.formats.dtypes import BF16, E4M3, E5M2, E8M0
 
 Span = tuple[int, int]
 
-_LARGEST_HEADER = 100_000_000  # The format's limit.
+LARGEST_HEADER = 100_000_000  # The format's limit.
 _BYTES_PER_THREAD = 2**23  # Handing over less takes longer than reading it.
 _THREADS = min(os.cpu_count() or 1, 8)  # One cannot copy from the page cache at the memory's speed.
-_ALIGNMENT = 64  # JAX on a CPU takes such memory without copying it.
-_DTYPES: dict[str, Any] = {
-    **{f"{kind}{bits}": f"{kind.lower()}{bits // 8}" for kind in "IUF" for bits in (8, 16, 32, 64)},
-    **{
-        "BOOL": bool,
-        "C64": np.complex64,
-        "BF16": BF16,
-        "F8_E4M3": E4M3,
-        "F8_E5M2": E5M2,
-        "F8_E8M0": E8M0,
-        "F4": np.uint8,
-    },
+ALIGNMENT = 64  # JAX on a CPU takes such memory without copying it.
+DTYPES: dict[str, np.dtype] = {
+    **{f"{kind}{bits}": np.dtype(f"{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
+    **{"BOOL": np.dtype(bool), "C64": np.dtype(np.complex64), "BF16": BF16},
+    **{"F8_E4M3": E4M3, "F8_E5M2": E5M2, "F8_E8M0": E8M0},
 }
+_READ_AS = DTYPES | {"F4": np.dtype(np.uint8)}
+# One for each file, since a mapping keeps a descriptor open.
+_MAPPINGS: weakref.WeakValueDictionary[tuple[Path, int, int, int], mmap.mmap] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +53,19 @@ class Stored:
         shape: Likewise, so for FP4 it counts bytes.
         start: Its first byte in the file.
         identity: Tells whether the file is still the one whose header was read.
+        metadata: That of the file's header.
+        is_shared: Whether an array on the CPU may use the file's own pages.
     """
 
     name: str
     path: Path
-    header: dict[str, Any]
-    dtype: np.dtype[Any]
+    header: Json
+    dtype: np.dtype
     shape: tuple[int, ...]
     start: int
     identity: tuple[int, int]
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    is_shared: bool = False
 
     @property
     def size(self) -> int:
@@ -96,9 +100,10 @@ class Stored:
     def mapped(self) -> np.ndarray:
         """A read-only view of the file's own pages."""
         with self._open() as file:
-            return (
-                np.asarray(np.memmap(file, np.uint8, "r", self.start, self.nbytes)).view(self.dtype).reshape(self.shape)
-            )
+            key = self.path, os.fstat(file.fileno()).st_ino, *self.identity
+            if (pages := _MAPPINGS.get(key)) is None:
+                pages = _MAPPINGS[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(pages, np.uint8, self.nbytes, self.start).view(self.dtype).reshape(self.shape)
 
     def _runs(
         self, rows: Span | None, columns: Span | None, spans: Sequence[Span]
@@ -123,7 +128,7 @@ class Stored:
                     run = run[count:]
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[io.FileIO]:
         try:
             with self.path.open("rb", buffering=0) as file:
                 if _identity(os.fstat(file.fileno())) != self.identity:
@@ -137,7 +142,7 @@ class Shards(Mapping[str, Stored]):
     """The stored tensors of a file, an index or a folder. A shard is opened when one of its tensors is asked for."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = entry_point(Path(path))
+        self.path = entry_point(resolve_source(path))
         self._headers: dict[str, dict[str, Stored]] = {}
         self._files = (
             read_index(self.path)
@@ -147,7 +152,7 @@ class Shards(Mapping[str, Stored]):
 
     def __getitem__(self, name: str) -> Stored:
         file = self.path.parent / self._files[name]
-        if self._files[name] not in self._headers and not file.is_file():
+        if self._files[name] not in self._headers and not is_present(file):
             raise CheckpointError(f"{file} is missing, and {self.path.name} puts {name!r} in it")
         if (stored := self._header(self._files[name]).get(name)) is None:
             raise CheckpointError(f"{file} lacks {name!r}, which {self.path.name} puts in it")
@@ -162,6 +167,18 @@ class Shards(Mapping[str, Stored]):
     def __len__(self) -> int:
         return len(self._files)
 
+    def unlisted(self) -> dict[str, Stored]:
+        """The tensors that the index omits, from its shards and from the others of their series."""
+        folder, files = self.path.parent, set(self._files.values())
+        if self.path.suffix == ".json":
+            for pattern in {"*".join(map(glob.escape, series)) for series in map(series_of, files) if series}:
+                files.update(each.relative_to(folder).as_posix() for each in folder.glob(pattern))
+        found: dict[str, Stored] = {}
+        for name, stored in (each for file in sorted(files) for each in self._header(file).items()):
+            if name not in self._files and (other := found.setdefault(name, stored)).path != stored.path:
+                raise stored.error(f"is in {other.path.name} too, and {self.path.name} does not say which counts")
+        return found
+
     def _header(self, file: str) -> dict[str, Stored]:
         if file not in self._headers:
             self._headers[file] = _read_header(self.path.parent / file)
@@ -173,8 +190,11 @@ def _read_header(path: Path) -> dict[str, Stored]:
         with safetensors.safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             headers = {name: {"dtype": each.get_dtype(), "shape": each.get_shape()} for name, each in slices.items()}
+            metadata = file.metadata() or {}
         status = path.stat()
-    except (safetensors.SafetensorError, OSError) as error:
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    except safetensors.SafetensorError as error:
         raise CheckpointError(
             f"{path} is truncated, or is not a safetensors file ({error}){_first_cut(path)}"
         ) from error
@@ -183,21 +203,22 @@ def _read_header(path: Path) -> dict[str, Stored]:
     layouts, end = {}, 0
     for name, header in headers.items():
         shape = list(header["shape"])
-        if header["dtype"] not in _DTYPES or (header["dtype"] == "F4" and shape[-1] % 2):
+        if header["dtype"] not in _READ_AS or (header["dtype"] == "F4" and shape[-1] % 2):
             raise CheckpointError(f"{path}: {name!r} is {header['dtype']} {shape}, which jaxq cannot read")
         if header["dtype"] == "F4":  # Its header counts elements.
             shape[-1] //= 2
-        dtype = np.dtype(_DTYPES[header["dtype"]])
+        dtype = _READ_AS[header["dtype"]]
         header["data_offsets"] = [end, end := end + math.prod(shape) * dtype.itemsize]
         layouts[name] = dtype, tuple(shape)
     return {
         name: Stored(
             name,
-            path.absolute(),
+            path,
             header,
             *layouts[name],
             status.st_size - end + header["data_offsets"][0],
             _identity(status),
+            metadata,
         )
         for name, header in headers.items()
     }
@@ -208,7 +229,7 @@ def _first_cut(path: Path) -> str:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, _LARGEST_HEADER)))
+            header = json.loads(file.read(min(length, LARGEST_HEADER)))
         available = path.stat().st_size - 8 - length
         ends = ((entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__")
         return f"; it ends within {min(each for each in ends if each[0] > available)[1]!r}"
@@ -227,5 +248,5 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def _aligned(size: int) -> np.ndarray:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]

@@ -1,21 +1,25 @@
 """`save`."""
 
 import json
+import numbers
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import jax
 import numpy as np
-import safetensors.numpy
 
-from jaxq.checkpoint.dialects import WRITERS
-from jaxq.checkpoint.entries import all_finite
+from jaxq.checkpoint.config import without_quantization
+from jaxq.checkpoint.dialects import WRITERS, compressed_tensors
+from jaxq.checkpoint.entries import Tensor, all_finite
+from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.fusion import fused_with, share_global_scale
-from jaxq.checkpoint.location import CONFIG, INDEX, SINGLE, read_json, without_quantization
-from jaxq.checkpoint.staging import staged
+from jaxq.checkpoint.location import CONFIG, Json, json_text, read_json_if_present, resolve
+from jaxq.checkpoint.opening import open_checkpoint
+from jaxq.checkpoint.spool import write_shards
+from jaxq.checkpoint.staging import is_weights, staged
 from jaxq.formats.dtypes import F32, FP8_DTYPES
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
@@ -23,19 +27,24 @@ from jaxq.formats.qarray import QArray
 Tensors = dict[str, np.ndarray]
 
 
+@runtime_checkable
+class TransformersConfig(Protocol):
+    def to_json_string(self) -> str: ...
+
+
 def save(
-    tensors: Mapping[str, Any],
+    tensors: Mapping[str, Tensor | np.generic],
     path: str | os.PathLike[str],
     *,
     dialect: str = "compressed-tensors",
-    config: Any = None,
+    config: Mapping[str, object] | TransformersConfig | None = None,
     max_shard_bytes: int = 5 * 10**9,
-    companions: Iterable[Path] = (),
+    companions: Iterable[str | os.PathLike[str]] = (),
 ) -> None:
     """Writes a Hugging Face folder, replacing the checkpoint that it holds. If that fails, the old one stays.
 
     Args:
-        tensors: JAX or NumPy arrays, and QArrays under "<module>.weight". A lazy mapping is read a shard at a time.
+        tensors: JAX or NumPy arrays, and QArrays under "<module>.weight". A lazy mapping is read a tensor at a time.
         path: The folder.
         dialect: "compressed-tensors", or "fp8" for DeepSeek's and Qwen's block FP8.
         config: The model's config, as a dict or transformers' object; by default the folder's. It gets its
@@ -47,33 +56,56 @@ def save(
         raise TypeError(f"tensors is a {type(tensors).__name__}; pass a mapping from names to arrays")
     if dialect not in WRITERS:
         raise ValueError(f"unknown dialect {dialect!r}; jaxq writes: {', '.join(WRITERS)}")
-    folder = Path(path).expanduser()
-    if folder.is_file() or folder.suffix == ".safetensors":
-        raise ValueError(f"{folder} names a file, but a checkpoint is a folder, which also holds its config")
-    if config is None:
-        config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
-    config = without_quantization(json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else config)
+    if not isinstance(max_shard_bytes, numbers.Real):
+        raise TypeError(f"max_shard_bytes is {max_shard_bytes!r}; pass a number of bytes, such as 5 * 10**9")
+    if isinstance(config, TransformersConfig):
+        config = json.loads(config.to_json_string())
+    if not isinstance(config, Mapping | None):
+        raise TypeError(f"config is a {type(config).__name__}; pass a dict or transformers' config object")
+    folder, files = resolve(path), [Path(each) for each in companions]
+    if weights := next((file for file in files if is_weights(file.name)), None):
+        raise ValueError(f"companions has {weights}, which would be taken for the new weights; leave it out")
+    configs = [] if config is None else [dict(config)]
 
-    with staged(folder) as stage:
-        for file in companions:
+    def find_config() -> tuple[()]:
+        if not configs:
+            configs.append(read_json_if_present(folder / CONFIG))
+        return ()
+
+    with staged(folder, find_config) as stage:
+        for file in files:
             shutil.copyfile(file, stage / file.name)
-        encoder = _Encoder(dialect)
-        shards = _write_shards(encoder.encode(tensors), stage, max_shard_bytes)
-        _write_json(stage / CONFIG, config | encoder.config())
-        _name_shards(shards, stage)
+        write(tensors, stage, dialect, configs[0], max_shard_bytes)
+
+
+def write(
+    tensors: Mapping[str, Tensor | np.generic], stage: Path, dialect: str, config: Json, max_shard_bytes: float
+) -> None:
+    """Writes the weights and the config into a folder that has neither, and checks that they load."""
+    encoder = _Encoder(dialect, config)
+    write_shards(encoder.encode(tensors), stage, max_shard_bytes)
+    (stage / CONFIG).write_text(json_text(without_quantization(config) | encoder.config()), encoding="utf-8")
+    try:
+        open_checkpoint(stage)
+    except CheckpointError as error:
+        reason = str(error).replace(f"{stage}{os.sep}", "")
+        raise ValueError(f"these tensors would not load again: {reason}") from error
 
 
 class _Encoder:
     """Turns tensors into a dialect's, and remembers what the config must say of them."""
 
-    def __init__(self, dialect: str) -> None:
+    def __init__(self, dialect: str, config: Json) -> None:
         self._name, self._dialect = dialect, WRITERS[dialect]
         self._schemes: dict[str, tuple[Format, bool]] = {}
         self._unquantized: list[str] = []
         self._bare_codes: list[str] = []
+        self._cache = compressed_tensors.CacheScales(config)
 
-    def encode(self, tensors: Mapping[str, Any]) -> Iterator[Tensors]:
+    def encode(self, tensors: Mapping[str, Tensor | np.generic]) -> Iterator[Tensors]:
         """The tensors that belong together, group by group."""
+        if odd := [name for name in tensors if not isinstance(name, str)]:
+            raise TypeError(f"a tensor is called {odd[0]!r}; names must be strings")
         done: set[str] = set()
         # Input scales last, since a quantized weight takes its own along.
         for first in sorted(tensors, key=lambda name: name.endswith(".input_scale")):
@@ -90,9 +122,11 @@ class _Encoder:
                     if name in weights
                     else self._plain(name, value)
                 )
+        if self._cache_scheme():
+            yield self._cache.respelled()
 
-    def config(self) -> dict[str, Any]:
-        if not self._schemes:
+    def config(self) -> Json:
+        if not self._schemes and not self._cache_scheme():
             return {}
         if self._bare_codes:
             raise TypeError(
@@ -100,7 +134,12 @@ class _Encoder:
             )
         # A tied head has no tensor, and must be named all the same.
         unquantized = [each for each in dict.fromkeys([*self._unquantized, "lm_head"]) if each not in self._schemes]
-        return {"quantization_config": self._dialect.describe(self._schemes, unquantized)}
+        return {"quantization_config": self._dialect.describe(self._schemes, unquantized) | self._cache_scheme()}
+
+    def _cache_scheme(self) -> Json:
+        """Engines find the fp8 dialect's scales by their names alone."""
+        is_declared = self._dialect is compressed_tensors and (self._schemes or self._cache.was_declared)
+        return self._cache.settings() if is_declared else {}
 
     def _checked(self, name: str, q: QArray) -> QArray:
         q.check()
@@ -116,7 +155,7 @@ class _Encoder:
             raise ValueError(f"{name} has scales that are not finite, as a weight with NaN or infinity gets")
         return q
 
-    def _weight(self, module: str, q: QArray, input_scale: Any) -> Tensors:
+    def _weight(self, module: str, q: QArray, input_scale: Tensor | np.generic | None) -> Tensors:
         if input_scale is not None:
             input_scale = np.asarray(input_scale).astype(F32)
             if input_scale.size != 1 or not 0 < input_scale.item() < np.inf:
@@ -124,58 +163,12 @@ class _Encoder:
         self._schemes[module] = q.format, input_scale is not None
         return {f"{module}.{part}": value for part, value in self._dialect.stored(q, input_scale).items()}
 
-    def _plain(self, name: str, value: Any) -> Tensors:
+    def _plain(self, name: str, value: object) -> Tensors:
         if not isinstance(value, jax.Array | np.ndarray | np.generic):
             raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array, or a QArray")
         if name.endswith(".weight") and value.ndim == 2:
             self._unquantized.append(name.removesuffix(".weight"))
         if value.dtype in FP8_DTYPES and value.ndim > 1:
             self._bare_codes.append(name)
-        return {name: np.asarray(value)}
-
-
-def _write_shards(groups: Iterable[Tensors], stage: Path, max_bytes: int) -> list[dict[str, int]]:
-    """Writes files called 0, 1 and so on, which no reader takes for a checkpoint, and returns their tensors' sizes."""
-    shards: list[dict[str, int]] = []
-    pending: Tensors = {}
-    seen: set[str] = set()
-    size = 0
-
-    def flush() -> None:
-        try:
-            safetensors.numpy.save_file(pending, stage / str(len(shards)), {"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write a shard in {stage.parent}: {error}") from error
-        shards.append({name: value.nbytes for name, value in pending.items()})
-        pending.clear()
-
-    for group in groups:
-        if repeated := seen.intersection(group):
-            raise ValueError(f"two tensors would be stored as {repeated.pop()}; leave a QArray's own parts out")
-        seen.update(group)
-        added = sum(value.nbytes for value in group.values())
-        if pending and size + added > max_bytes:
-            flush()
-            size = 0
-        pending.update({name: np.asarray(value, order="C") for name, value in group.items()})
-        size += added
-    flush()
-    return shards
-
-
-def _name_shards(shards: list[dict[str, int]], stage: Path) -> None:
-    count = len(shards)
-    files = [SINGLE] if count == 1 else [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
-    for number, file in enumerate(files):
-        shutil.copymode(stage / CONFIG, stage / str(number))  # The library leaves it readable by its owner alone.
-        os.replace(stage / str(number), stage / file)
-    if count > 1:
-        weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-        _write_json(
-            stage / INDEX,
-            {"metadata": {"total_size": sum(sum(shard.values()) for shard in shards)}, "weight_map": weight_map},
-        )
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        self._cache.note(name, value := np.asarray(value))
+        return {name: value}

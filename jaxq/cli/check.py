@@ -6,7 +6,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import typer
 
 import jaxq
 from jaxq.cli.console import UsageError, output, table, track
+from jaxq.cli.options import AsJson
 
 _SHAPE = (256, 2048)
 _TIMED_CALLS = 5
@@ -25,13 +26,22 @@ class Case:
     """`op(*arguments, backend=...)`. Its error is a share of the elements or, for a product, of the largest one."""
 
     name: str
-    op: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    op: Callable[..., object]
+    arguments: tuple[object, ...]
     tolerance: float = 0.0
     is_product: bool = False
 
 
-def check(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False) -> None:
+class Result(TypedDict):
+    op: str
+    backend: str
+    error: float
+    tolerance: float
+    microseconds: float
+    ok: bool
+
+
+def check(as_json: AsJson = False) -> None:
     """Run every op on this machine's device and compare it with its reference. Needs no network."""
     try:
         device, _ = jax.local_devices()[0], jax.local_devices(backend="cpu")
@@ -104,7 +114,7 @@ def _cases() -> Iterator[Case]:
     yield Case("markov_logits", jaxq.markov_logits, head, 1e-5, is_product=True)
 
 
-def _run(case: Case, device: jax.Device) -> dict[str, Any]:
+def _run(case: Case, device: jax.Device) -> Result:
     cpu = jax.local_devices(backend="cpu")[0]
     want = case.op(*jax.device_put(case.arguments, cpu), backend="xla")
     arguments = jax.device_put(case.arguments, device)
@@ -124,7 +134,7 @@ def _run(case: Case, device: jax.Device) -> dict[str, Any]:
     }
 
 
-def _error(got: Any, want: Any, is_product: bool) -> float:
+def _error(got: object, want: object, is_product: bool) -> float:
     pairs = [
         (np.ravel(np.asarray(a)), np.ravel(np.asarray(b)))
         for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
+import time
+from collections.abc import Collection, Iterator
+from typing import Protocol, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -14,12 +15,18 @@ import jaxq
 
 Item = TypeVar("Item")
 
+_SECONDS_BETWEEN_LINES = 5
+
 output = Console(markup=False, emoji=False, highlight=False)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 class UsageError(Exception):
     """Bad input, shown without a traceback."""
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int = 1, /) -> None: ...
 
 
 def table(labels: list[str], figures: list[str]) -> Table:
@@ -34,11 +41,19 @@ def printable(text: str) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
-    """A function that advances it by one."""
+def progress_bar(description: str, total: int) -> Iterator[Advance]:
+    """A bar on a terminal. In a log, a line every few seconds."""
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        task = progress.add_task(description, total=total)
-        yield lambda: progress.advance(task)
+        task, last_line = progress.add_task(description, total=total), time.monotonic()
+
+        def advance(amount: int = 1, /) -> None:
+            nonlocal last_line
+            progress.advance(task, amount)
+            if not errors.is_terminal and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+                errors.print(f"{description}: {progress.tasks[0].percentage:.0f}%")
+                last_line = time.monotonic()
+
+        yield advance
 
 
 def track(items: Collection[Item], description: str) -> Iterator[Item]:

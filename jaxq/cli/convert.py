@@ -1,22 +1,18 @@
-"""`jaxq convert`: quantizes or dequantizes a checkpoint, a shard at a time."""
+"""`jaxq convert`: quantizes or dequantizes a checkpoint, a tensor at a time."""
 
+import json
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
 import jaxq
-from jaxq.checkpoint.conversion import LazyMapping
+from jaxq.checkpoint.converter import Conversion, Summary
 from jaxq.checkpoint.dialects import WRITERS
-from jaxq.checkpoint.entries import Packed
-from jaxq.checkpoint.location import COMPANIONS, CONFIG, MODELOPT_CONFIG
-from jaxq.cli.console import UsageError, output, parse_format, progress_bar
-from jaxq.formats.dtypes import BF16, F32
-
-_LARGEST_SHARD = 5 * 10**9
-_CALIBRATED = (".input_scale", ".k_scale", ".v_scale")  # They belong to the source's scheme.
-_TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
+from jaxq.checkpoint.location import resolve
+from jaxq.cli.console import UsageError, output, parse_format, printable, progress_bar, table
+from jaxq.cli.options import AsJson, Revision, Token
 
 
 def convert(
@@ -30,6 +26,9 @@ def convert(
         list[str] | None, typer.Option(help="A module to leave unquantized, beside embeddings, heads and routers.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", "--overwrite", help="Replace the checkpoint in DST.")] = False,
+    revision: Revision = None,
+    token: Token = None,
+    as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint in another format, with its config and tokenizer."""
     target = None if format == "bf16" else parse_format(format)
@@ -37,81 +36,56 @@ def convert(
         raise UsageError(f"unknown dialect {dialect!r}; use one of: {', '.join(WRITERS)}")
     if target and (objection := WRITERS[dialect].objection(target, (0, 0))):
         raise UsageError(f"cannot write {format}: the {dialect} dialect {objection}; see --dialect")
-    if destination.is_dir() and any(destination.iterdir()) and not force:
-        raise UsageError(f"{destination} is not empty; pass --force to replace the checkpoint in it")
-    checkpoint = jaxq.load(source)
-    if destination.exists() and destination.samefile(checkpoint.folder):
-        raise UsageError(f"{destination} holds the source, which converting would destroy; choose another folder")
-    _refuse_unfit_models(checkpoint, target)
+    folder = resolve(destination)
+    if not force:
+        Conversion.refuse_occupied(folder)  # Before a download.
+    try:
+        conversion = Conversion(jaxq.load(source, revision=revision, token=token), target, skip or [])
+        with progress_bar("Converting", conversion.bytes_to_read) as advance:
+            summary = conversion.write(folder, dialect, replace=force, advance=advance)
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from error
+    if as_json:
+        fields = summary._asdict() | {"wide": [each._asdict() for each in summary.wide]}
+        print(json.dumps({"source": source, "destination": str(folder), "format": format, **fields}, indent=2))
+    else:
+        _print_summary(summary, destination, format)
 
-    names = {
-        (entry.dense_name if isinstance(entry, Packed) else None) or name: name
-        for name, entry in checkpoint.entries.items()
-        if not (checkpoint.formats and name.endswith(_CALIBRATED))
-    }
-    for pattern in skip or []:
-        if not any(jaxq.is_skipped(name.removesuffix(".weight"), pattern) for name in names):
-            raise UsageError(f"--skip {pattern!r} matches no module; give whole parts of one dotted name, or a glob")
-    # Requantizing starts from the exact values.
-    dense = LazyMapping(names, lambda name: checkpoint.dense(names[name], F32 if target else BF16)[1])
-    tensors = jaxq.quantize_weights(dense, target, skip=[*jaxq.NOT_QUANTIZED, *(skip or [])]) if target else dense
-    quantized = []
-    with progress_bar("Converting", len(names)) as advance:
 
-        def converted(name: str) -> Any:
-            value = tensors[name]
-            advance()
-            if isinstance(value, jaxq.QArray):
-                quantized.append(name)
-                return value
-            is_narrowed = checkpoint.entries[names[name]].format or (
-                not target and value.ndim > 1 and value.dtype.kind == "f"
-            )
-            return np.asarray(value).astype(BF16) if is_narrowed else value
-
-        try:
-            jaxq.save(
-                LazyMapping(names, converted),
-                destination,
-                dialect=dialect,
-                config=_config(checkpoint, target),
-                max_shard_bytes=_shard_bytes(checkpoint),
-                companions=_companions(checkpoint.folder),
-            )
-        except (OSError, TypeError, ValueError) as error:
-            raise UsageError(str(error)) from error
+def _print_summary(summary: Summary, destination: Path, format: str) -> None:
     kept = (
-        f"{len(quantized)} of {len(names)} tensors quantized to {format}"
-        if target
-        else f"{len(names)} tensors, none quantized"
+        f"{summary.tensors} tensors, none quantized"
+        if format == "bf16"
+        else f"{summary.quantized} of {summary.tensors} tensors quantized to {format}"
     )
-    output.print(f"Wrote {destination}: {kept}.", soft_wrap=True)
-
-
-def _refuse_unfit_models(checkpoint: jaxq.Checkpoint, target: jaxq.Format | None) -> None:
-    if target and checkpoint.config.get("model_type") in _TRANSPOSED_MODELS:
-        raise UsageError(
-            f"{checkpoint.folder / CONFIG}: this model stores its weights as [in, out], which no dialect can hold"
-        )
-    if smoothing := next((name for name in checkpoint if name.endswith(".pre_quant_scale")), None):
-        raise UsageError(
-            f"{checkpoint.folder}: {smoothing!r} rescales a layer's input, which the converted model would not do"
-        )
-
-
-def _config(checkpoint: jaxq.Checkpoint, target: jaxq.Format | None) -> dict[str, Any]:
-    dtypes = {} if target else {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in checkpoint.config}
-    return checkpoint.config | dtypes
-
-
-def _shard_bytes(checkpoint: jaxq.Checkpoint) -> int:
-    """No more than the source's largest shard, which so bounds the memory that converting takes."""
-    files = {part.path for entry in checkpoint.entries.values() for part in entry.parts}
-    return min(max((file.stat().st_size for file in files), default=0), _LARGEST_SHARD)
-
-
-def _companions(folder: Path) -> list[Path]:
-    files = {file for pattern in COMPANIONS for file in folder.glob(pattern) if file.is_file()}
-    return [
-        file for file in files if file.name not in (CONFIG, MODELOPT_CONFIG) and not file.name.endswith(".index.json")
+    lines = [
+        f"Wrote {destination}: {kept}.",
+        f"Size: {_size(summary.bytes_before)} before, {_size(summary.bytes_after)} after.",
     ]
+    for heading, names in (
+        ("Left out, as scales of the source's own scheme", summary.dropped),
+        ("Not read, as no part of the source's checkpoint", summary.unread_files),
+        ("Removed, as the replaced model's", summary.removed_files),
+    ):
+        lines += [f"{heading}: {', '.join(dict.fromkeys(map(_family, names)))}."] if names else []
+    for line in lines:
+        output.print(printable(line), soft_wrap=True)
+
+    families: dict[tuple[str, str], list[int]] = {}
+    for name, nbytes, reason in summary.wide:
+        families.setdefault((_family(name), reason), []).append(nbytes)
+    wide = table(["left wide", "why"], ["tensors", "size"])
+    for (family, reason), sizes in sorted(families.items(), key=lambda each: -sum(each[1])):
+        wide.add_row(printable(family), printable(reason), str(len(sizes)), _size(sum(sizes)))
+    if families:
+        output.print("", wide)
+
+
+def _family(name: str) -> str:
+    """The same for every layer and expert."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+
+
+def _size(nbytes: int) -> str:
+    unit, name = next(each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= each[0] or each[0] == 1e3)
+    return f"{nbytes / unit:.1f} {name}"

@@ -5,12 +5,14 @@ import importlib.resources
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import jaxq
+from jaxq.checkpoint.location import resolve
 from jaxq.cli.console import UsageError, output, parse_format, progress_bar, table
+from jaxq.cli.options import AsJson, Revision, Token
 
 if TYPE_CHECKING:
     from jaxq.cli.quality import Quality
@@ -34,7 +36,10 @@ def evaluate(
     text: Annotated[Path | None, typer.Option(help="A UTF-8 file to predict. By default the GPL, version 3.")] = None,
     tokens: Annotated[int, typer.Option(min=2, help="How many tokens of the text to use, at most.")] = 4096,
     window: Annotated[int, typer.Option(min=2, help="The length of each independent window.")] = 1024,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: AsJson = False,
+    revision: Revision = None,
+    reference_revision: Annotated[str | None, typer.Option(help="The same for --reference.")] = None,
+    token: Token = None,
 ) -> None:
     """Measure what each format costs a model in quality, or measure a checkpoint that is already quantized."""
     if more_formats and not formats:
@@ -47,7 +52,11 @@ def evaluate(
     except ModuleNotFoundError as error:
         raise UsageError(f"eval needs {error.name}; install jaxq with its `models` extra") from error
 
-    checkpoints = [jaxq.load(each) for each in (reference, model) if each]
+    checkpoints = [
+        jaxq.load(name, revision=own, token=token)
+        for name, own in ((reference, reference_revision), (model, revision))
+        if name
+    ]
     if reference and (checkpoints[0].formats or _shapes(checkpoints[0]) != _shapes(checkpoints[1])):
         raise UsageError(f"{reference} is not the original of {model}: it must have the same weights, unquantized")
     if reference or checkpoints[0].formats:
@@ -91,7 +100,7 @@ def _read(path: Path | None) -> str:
     if path is None:
         return importlib.resources.files(__package__).joinpath("sample.txt").read_text("utf-8")
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with resolve(path).open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_TEXT + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
@@ -106,7 +115,7 @@ def _read(path: Path | None) -> str:
     return text
 
 
-def _finite_or_null(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def _finite_or_null(fields: list[tuple[str, object]]) -> dict[str, object]:
     """JSON has no NaN or infinity."""
     return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}
 

@@ -2,22 +2,26 @@
 
 import json
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import jaxq
+from jaxq.checkpoint.location import Json
 from jaxq.cli.console import output, printable, table, track
+from jaxq.cli.options import AsJson, Revision, Token
 
 
 def inspect(
     checkpoint: Annotated[str, typer.Argument(help="A safetensors file, a folder, or a model's name on the Hub.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: AsJson = False,
+    revision: Revision = None,
+    token: Token = None,
 ) -> None:
     """List a checkpoint's tensors with their formats and bits per weight, and check every scale."""
-    opened = jaxq.load(checkpoint)
-    tensors: list[dict[str, Any]] = []
-    totals: dict[str, list[dict[str, Any]]] = {}
+    opened = jaxq.load(checkpoint, revision=revision, token=token)
+    tensors: list[Json] = []
+    totals: dict[str, list[Json]] = {}
     for name, entry in track(opened.entries.items(), "Checking scales"):
         entry.check()
         format = entry.format.name if entry.format else entry.dtype.name
@@ -58,5 +62,5 @@ def inspect(
     output.print(each_tensor, "", each_format, f"\ndialect: {opened.dialect or 'none in the config'}")
 
 
-def _summary(format: str, values: int, size: int) -> dict[str, Any]:
+def _summary(format: str, values: int, size: int) -> Json:
     return {"format": format, "values": values, "bytes": size, "bits_per_weight": 8 * size / values if values else 0.0}

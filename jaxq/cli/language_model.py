@@ -1,7 +1,5 @@
 """Loads a Hugging Face causal model and tokenizes a text for it."""
 
-from typing import Any
-
 import torch
 import transformers
 
@@ -10,14 +8,16 @@ import torch_bridge
 from jaxq.cli.console import UsageError
 
 
-def load(checkpoint: jaxq.Checkpoint) -> Any:
+def load(checkpoint: jaxq.Checkpoint) -> transformers.PreTrainedModel:
     """In f32, and on the GPU if both frameworks have one."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device=_device())
 
 
-def windows(checkpoint: jaxq.Checkpoint, model: Any, text: str, tokens: int, window: int) -> list[torch.Tensor]:
+def windows(
+    checkpoint: jaxq.Checkpoint, model: transformers.PreTrainedModel, text: str, tokens: int, window: int
+) -> list[torch.Tensor]:
     """The text's first tokens, in windows that the model can take."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(

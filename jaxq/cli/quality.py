@@ -4,9 +4,10 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 import jaxq
 import torch_bridge
@@ -36,11 +37,11 @@ class Quality:
 
 class Candidate(NamedTuple):
     name: str
-    model: Any
+    model: PreTrainedModel
     size_bytes: int
 
 
-def as_stored(checkpoint: jaxq.Checkpoint, model: Any, unquantized_name: str = "original") -> Candidate:
+def as_stored(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, unquantized_name: str = "original") -> Candidate:
     return Candidate(
         "+".join(each.name for each in checkpoint.formats) or unquantized_name,
         model,
@@ -48,7 +49,7 @@ def as_stored(checkpoint: jaxq.Checkpoint, model: Any, unquantized_name: str = "
     )
 
 
-def in_format(checkpoint: jaxq.Checkpoint, model: Any, name: str, format: jaxq.Format | None) -> Candidate:
+def in_format(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, name: str, format: jaxq.Format | None) -> Candidate:
     """A quantized copy, or without a format a rotated one. In its size, what is not quantized counts as stored."""
     sharing_parameters = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
@@ -72,7 +73,7 @@ def measure(
 ) -> list[Quality]:
     """The first one's perplexity, and how the others compare with it. `advance` is called after each window."""
 
-    def predict(model: Any, window: torch.Tensor) -> torch.Tensor:
+    def predict(model: PreTrainedModel, window: torch.Tensor) -> torch.Tensor:
         log_probabilities = model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
         advance()
         return log_probabilities
@@ -102,7 +103,7 @@ def _compare(
     return loss.exp().item(), kl.item(), agreement.item()
 
 
-def _weight_errors(model: Any, quantized: Any) -> tuple[float, tuple[Layer, ...]]:
+def _weight_errors(model: PreTrainedModel, quantized: PreTrainedModel) -> tuple[float, tuple[Layer, ...]]:
     """The SQNR of all quantized weights together, and the layers with the lowest."""
     powers = {}
     for name, layer in quantized.named_modules():

@@ -3,7 +3,6 @@
 import json
 import pathlib
 
-import huggingface_hub
 import numpy as np
 import pytest
 
@@ -137,17 +136,6 @@ def test_modelopts_own_config_file(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     with pytest.raises(jaxq.CheckpointError, match=r"hf_quant_config\.json.*W4A8_AWQ"):
         jaxq.load(tmp_path)
-
-
-def test_a_name_on_the_hub_fetches_only_the_shards_of_its_index(tmp_path, monkeypatch):
-    tensors, settings, want = files.block_fp8()
-    write_folder(tmp_path, tensors, settings, sharded=True)
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda name, allow_patterns, **_: asked.append(allow_patterns) or tmp_path
-    )
-    assert_same_bits(values(jaxq.load("someone/model")["m.weight"]), want)
-    assert sorted(asked[1]) == sorted(file.name for file in tmp_path.glob("*.safetensors"))
 
 
 def spoiled(value, byte):

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import torch
 from torch import nn
 
@@ -20,7 +21,7 @@ from torch_bridge.runtime.typing import PyTree
 if TYPE_CHECKING:
     import transformers
 
-_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
+_ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale")
 _GPT_OSS_STACKS = ("gate_up_proj", "down_proj")
 
 
@@ -30,6 +31,8 @@ def load_model(
     dtype: torch.dtype | None = None,
     device: torch.device | str = "cpu",
     act_format: str | jaxq.Format | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
 ) -> "transformers.PreTrainedModel":
     """A transformers causal language model, whose quantized linear layers, and gpt-oss's experts, stay packed.
 
@@ -41,6 +44,8 @@ def load_model(
         device: Where the model ends up.
         act_format: Quantizes the packed layers' inputs too. "fp8" with FP8 weights, and "nvfp4" with NVFP4 weights,
             use the checkpoint's static scales where it has them.
+        revision: As for `jaxq.load`.
+        token: Likewise.
     """
     try:
         import transformers  # Optional, and slow to import.
@@ -51,7 +56,7 @@ def load_model(
 
     act_format = None if act_format is None else jaxq.get_format(act_format)
     with jax.default_device(jax_device(torch.device("cpu"))):
-        checkpoint = jaxq.load(path_or_hub_id)
+        checkpoint = jaxq.load(path_or_hub_id, revision=revision, token=token)
         config = _config(checkpoint)
         dtype = dtype or config.dtype or _stored_dtype(checkpoint)
         with torch.device("meta"):
@@ -70,13 +75,14 @@ def load_model(
         _refuse_misfits(checkpoint, type(model).__name__, report)
         for name, module in layers.items():
             q, input_scale = checkpoint[name], name.removesuffix("weight") + "input_scale"
+            assert isinstance(q, jaxq.QArray)
             is_static = (
                 act_format
                 and act_format.has_outer_scale
                 and act_format.element == q.format.element
                 and input_scale in checkpoint
             )
-            act_scale = to_torch(checkpoint[input_scale]) if is_static else None
+            act_scale = to_torch(jnp.asarray(checkpoint[input_scale])) if is_static else None
             model.set_submodule(
                 module,
                 QuantizedLinear(

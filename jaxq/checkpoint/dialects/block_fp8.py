@@ -1,11 +1,12 @@
-"""DeepSeek V3, V4 and V4.1, and Qwen3: FP8 blocks beside `weight_scale_inv` or `scale`, and V4's FP4 experts."""
+"""DeepSeek, Qwen3 and transformers: FP8 beside `weight_scale_inv` or `scale`, in stacks too, and V4's FP4 experts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxq.checkpoint.entries import Entry, packed
+from jaxq.checkpoint import stacks
+from jaxq.checkpoint.entries import Entry, weights_beside
+from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E4M3, E8M0, F32
 from jaxq.formats.format import FORMATS, Format, format_with
@@ -15,18 +16,14 @@ from jaxq.formats.qarray import QArray
 _SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale")
 
 
-def entries(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> Iterator[Entry]:
+def entries(tensors: Mapping[str, Stored], settings: Json) -> Iterator[Entry]:
     # Edge blocks may be partial, so the block is never worked out from a shape. Only one of these can fit it.
     size = settings.get("weight_block_size")
     blocks = [tuple(size)] if size else [(128, 128), (32, 32)]
     formats = [format_with(E4M3, block, scale_dtype) for block in blocks for scale_dtype in (F32, E8M0)]
-    formats += [FORMATS["mxfp4"]] if size else [FORMATS["mxfp4"], FORMATS["fp8"]]
-    for name, codes in tensors.items():
-        # Other models have plain parameters called `scale`, beside weights that are not codes.
-        if name.rpartition(".")[2] == "weight" and codes.dtype.itemsize == 1:
-            stem = name.removesuffix("weight")
-            if scales := next((tensors[stem + each] for each in _SCALE_NAMES if stem + each in tensors), None):
-                yield packed(name, codes, scales, formats)
+    formats += [FORMATS[name] for name in (["mxfp4"] if size else ["mxfp4", "fp8", "mxfp8"])]
+    yield from weights_beside(tensors, _SCALE_NAMES, formats)
+    yield from stacks.entries(tensors, formats, scale="_scale_inv", input_scale="_activation_scale")
 
 
 def objection(format: Format, shape: tuple[int, ...]) -> str | None:
@@ -39,7 +36,7 @@ def stored(q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
     return tensors if input_scale is None else tensors | {"input_scale": input_scale}
 
 
-def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> dict[str, Any]:
+def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> Json:
     first, (format, is_static) = next(iter(schemes.items()))
     for module, (other, other_is_static) in schemes.items():
         if (other.block, other_is_static) != (format.block, is_static):

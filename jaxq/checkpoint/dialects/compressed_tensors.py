@@ -1,11 +1,13 @@
 """compressed-tensors: `weight` or `weight_packed` beside `weight_scale`. NVFP4's global scales divide."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxq.checkpoint.entries import Entry, Factor, packed, partner
+from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E2M1, E4M3, E8M0, F32
 from jaxq.formats.format import FORMATS, Format, format_with
@@ -19,9 +21,10 @@ _CONTAINERS = {
     (E2M1, E4M3): "nvfp4-pack-quantized",
 }
 _WITHOUT_CONFIG = ("fp8", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
+_CACHE_SCALE = re.compile(r"(?P<attention>.*?)(\.[kv]_proj)?\.(?P<kind>[kv]_scale)")
 
 
-def entries(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> Iterator[Entry]:
+def entries(tensors: Mapping[str, Stored], settings: Json) -> Iterator[Entry]:
     formats = list(_configured_formats(settings)) if settings else [FORMATS[name] for name in _WITHOUT_CONFIG]
     for name, codes in tensors.items():
         weight, last = name.removesuffix("_packed"), name.rpartition(".")[2]
@@ -62,7 +65,7 @@ def stored(q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
     return tensors
 
 
-def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> dict[str, Any]:
+def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> Json:
     modules: dict[tuple[Format, bool], list[str]] = {}
     for module, (format, is_static) in schemes.items():
         modules.setdefault((format_with(format.element, format.block, format.scale_dtype), is_static), []).append(
@@ -80,14 +83,44 @@ def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[s
     containers = {_CONTAINERS[format.element, format.scale_dtype] for format, _ in modules}
     return {
         "quant_method": "compressed-tensors",
-        "format": containers.pop() if len(containers) == 1 else "mixed-precision",
+        "format": "mixed-precision" if len(containers) > 1 else next(iter(containers), "dense"),
         "quantization_status": "compressed",
         "ignore": list(unquantized),
         "config_groups": groups,
     }
 
 
-def _configured_formats(settings: Mapping[str, Any]) -> Iterator[Format]:
+class CacheScales:
+    """The KV cache's static scales among a model's tensors. Readers ignore them unless the config has their scheme."""
+
+    def __init__(self, config: Json) -> None:
+        settings = config.get("quantization_config")
+        self._scheme = settings.get("kv_cache_scheme") if isinstance(settings, Mapping) else None
+        self._scales: dict[str, np.ndarray] = {}
+        self._stored_names: set[str] = set()
+
+    @property
+    def was_declared(self) -> bool:
+        return bool(self._scheme)
+
+    def note(self, name: str, value: np.ndarray) -> None:
+        if match := _CACHE_SCALE.fullmatch(name):
+            self._scales[f"{match['attention']}.{match['kind']}"] = value
+            self._stored_names.add(name)
+
+    def settings(self) -> Json:
+        """The scheme that they came with. Without one, single numbers are for FP8, as in every dialect."""
+        are_single = all(each.size == 1 for each in self._scales.values())
+        if not self._scales or not (isinstance(self._scheme, Mapping) or (are_single and not self._scheme)):
+            return {}
+        return {"kv_cache_scheme": _arguments(FORMATS["fp8"]) | dict(self._scheme or {})}
+
+    def respelled(self) -> dict[str, np.ndarray]:
+        """Those that ModelOpt keeps on a projection, under the attention's name, where this dialect's readers look."""
+        return {name: each.reshape(-1) for name, each in self._scales.items() if name not in self._stored_names}
+
+
+def _configured_formats(settings: Json) -> Iterator[Format]:
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense" or settings.get("transform_config"):
         raise NotImplementedError("weights that are stored sparse or rotated (sparsity_config, transform_config)")
     for name, group in (settings.get("config_groups") or {}).items():
@@ -113,9 +146,9 @@ def _configured_formats(settings: Mapping[str, Any]) -> Iterator[Format]:
         )
 
 
-def _arguments(format: Format) -> dict[str, Any]:
+def _arguments(format: Format) -> Json:
     rows, columns = format.block
-    arguments = {"num_bits": 8 // format.codes_per_byte, "type": "float", "symmetric": True, "dynamic": False}
+    arguments: Json = {"num_bits": 8 // format.codes_per_byte, "type": "float", "symmetric": True, "dynamic": False}
     if format.scale_dtype != F32:
         arguments["scale_dtype"] = "torch.float8_e4m3fn" if format.two_level else "torch.uint8"
     if columns is None:
@@ -125,11 +158,11 @@ def _arguments(format: Format) -> dict[str, Any]:
     return arguments | {"strategy": "block", "block_structure": [rows, columns]}
 
 
-def _static_activations(format: Format) -> dict[str, Any]:
+def _static_activations(format: Format) -> Json:
     static = _arguments(format) | {"dynamic": "local"} if format.two_level else _arguments(FORMATS["fp8"])
     return static | {"observer": "static_minmax"}
 
 
-def _divisor(factor: Any) -> np.ndarray:
+def _divisor(factor: ArrayLike) -> np.ndarray:
     """Of shape [1]: with shape [], the library's reader divides in bf16."""
     return 1 / np.asarray(factor, F32).reshape(1)

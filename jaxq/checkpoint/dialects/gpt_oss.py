@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from jaxq.checkpoint.entries import Entry, packed, partner
+from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.format import FORMATS
 
 
-def entries(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> Iterator[Entry]:
+def entries(tensors: Mapping[str, Stored], settings: Json) -> Iterator[Entry]:
     for name, blocks in tensors.items():
         if not name.endswith(("_blocks", "_weight.blocks")) or (blocks.dtype.itemsize > 1 and not settings):
             continue
