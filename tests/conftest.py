@@ -49,3 +49,11 @@ def pytest_runtest_call():
 def backend(request):
     """Each back end of the ops other than products. Pallas is compiled on a GPU, and interpreted without one."""
     return request.param
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from tests.checkpoint.hub import serving  # Slow to import.
+
+    with serving(monkeypatch, tmp_path) as server:
+        yield server

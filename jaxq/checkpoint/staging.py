@@ -123,7 +123,7 @@ def _commit(workspace: Path, new: list[str], stale: Collection[str]) -> None:
     draft.write_text(json_text({_OLD: old, _NEW: new}), encoding="utf-8")
     _sync(draft)
     try:
-        draft.rename(workspace / JOURNAL)
+        os.replace(draft, workspace / JOURNAL)
         for name in old:
             _move(name, folder, workspace / _OLD)
         for name in new:

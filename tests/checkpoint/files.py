@@ -17,13 +17,14 @@ CODES = {
     "int8": "I8",
     "int64": "I64",
     "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
     "float8_e8m0fnu": "F8_E8M0",
 }
 W = normal((192, 320), F32)
 
 
-def write_file(path, tensors, packed_fp4=()):
-    header, data = {}, b""
+def write_file(path, tensors, packed_fp4=(), metadata=None):
+    header, data = {"__metadata__": metadata} if metadata else {}, b""
     for name, value in tensors.items():
         value = np.asarray(value)
         header[name] = {
@@ -39,18 +40,25 @@ def write_file(path, tensors, packed_fp4=()):
     return path
 
 
-def write_folder(folder, tensors, settings=None, *, sharded=False):
+def write_folder(folder, tensors, settings=None, *, sharded=False, metadata=None):
     """Sharded, each tensor has a file of its own, apart from its scales."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"quantization_config": settings} if settings else {}, indent=1))
     files = {name: f"model-{number + 1:05}-of-{len(tensors):05}.safetensors" for number, name in enumerate(tensors)}
     if sharded:
         for name, file in files.items():
-            write_file(folder / file, {name: tensors[name]})
+            write_file(folder / file, {name: tensors[name]}, metadata=metadata)
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     else:
-        write_file(folder / "model.safetensors", tensors)
+        write_file(folder / "model.safetensors", tensors, metadata=metadata)
     return folder
+
+
+def contents(folder):
+    """Every file's bytes, hidden ones too, and None for each folder."""
+    return {
+        each.relative_to(folder).as_posix(): None if each.is_dir() else each.read_bytes() for each in folder.rglob("*")
+    }
 
 
 def fp8_blocks(side, scale_dtype):
@@ -125,6 +133,50 @@ def per_tensor():
     )
 
 
+def named(format, scale_name, settings, reshape=np.asarray, **others):
+    q = oracle.quantize(W, format)
+    scales = q.scales.view(np.uint8) if q.scales.dtype == E8M0 else q.scales
+    tensors = {"m.weight": q.codes, f"m.{scale_name}": reshape(scales)}
+    return tensors | {f"m.{name}": value for name, value in others.items()}, settings, q.exact
+
+
+def quark(dtype, qscheme, **weight):
+    return {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": dtype, "qscheme": qscheme, **weight}}}
+
+
+def tiled(scales):
+    rows, columns = scales.shape
+    down, across = -(-rows // 128), -(-columns // 4)
+    flat = np.zeros(512 * down * across, scales.dtype)
+    r, c = np.indices(scales.shape)
+    flat[512 * (r // 128 * across + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4] = scales
+    return flat.reshape(128 * down, 4 * across)
+
+
+def json_tensor(content):
+    return np.frombuffer(json.dumps(content).encode(), np.uint8)
+
+
+def comfyui_nvfp4(rows=192, columns=304):
+    q = oracle.quantize(np.resize(W, (rows, columns)), "nvfp4")
+    tensors = {
+        "m.weight": (q.codes % 16) * 16 + q.codes // 16,
+        "m.weight_scale": tiled(q.scales),
+        "m.weight_scale_2": q.global_scale,
+        "m.input_scale": F32(0.25),
+        "m.comfy_quant": json_tensor({"format": "nvfp4"}),
+    }
+    return tensors, None, q.exact
+
+
+def comfyui_old():
+    tensors, _, values = named("fp8", "scale_weight", None, np.squeeze, scale_input=F32(0.25))
+    return tensors | {"scaled_fp8": np.zeros(2, E4M3)}, None, values
+
+
+QUARK_MXFP4 = quark("fp4", "per_group", group_size=32, ch_axis=-1, scale_format="e8m0")
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+
 # Each gives (tensors, quantization_config, the values of "m.weight").
 DIALECTS = {
     "deepseek v3": block_fp8,
@@ -139,4 +191,21 @@ DIALECTS = {
     "modelopt nvfp4": modelopt_nvfp4,
     "modelopt blocks": modelopt_blocks,
     "compressed nvfp4": compressed_nvfp4,
+    "comfyui nvfp4": comfyui_nvfp4,
+    "comfyui mxfp8": lambda: named("mxfp8", "weight_scale", None, tiled, comfy_quant=json_tensor({"format": "mxfp8"})),
+    "comfyui e5m2": lambda: named(
+        "fp8_e5m2", "weight_scale", None, np.squeeze, comfy_quant=json_tensor({"format": "float8_e5m2"})
+    ),
+    "comfyui scale_weight": comfyui_old,
+    "mistral": lambda: named("fp8", "qscale_weight", None, np.ravel, qscale_act=np.array([0.25], BF16)),
+    "mistral for transformers": lambda: named(
+        "fp8", "weight_scale_inv", {"quant_method": "fp8"}, np.squeeze, activation_scale=F32(0.25)
+    ),
+    "mxfp8": lambda: named("mxfp8", "weight_scale_inv", {"quant_method": "mxfp8"}),
+    "mxfp8 as modelopt": lambda: named("mxfp8", "weight_scale_inv", MIXED),
+    "fbgemm": lambda: named("fp8_row", "weight_scale", {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}),
+    "quark fp8": lambda: named("fp8", "weight_scale", quark("fp8_e4m3", "per_tensor"), np.squeeze),
+    "quark rows": lambda: named("fp8_row", "weight_scale", quark("fp8_e4m3", "per_channel", ch_axis=0), np.ravel),
+    "quark blocks": lambda: named("fp8_128x128", "weight_scale", quark("fp8_e4m3", "per_block", block_size=[128, 128])),
+    "quark mxfp4": lambda: named("mxfp4", "weight_scale", QUARK_MXFP4),
 }

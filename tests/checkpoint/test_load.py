@@ -1,8 +1,10 @@
 """`jaxq.load`."""
 
 import json
+import os
 import pathlib
 
+import jax
 import numpy as np
 import pytest
 
@@ -31,7 +33,7 @@ def test_each_dialect_as_a_file_a_folder_and_shards(dialect, tmp_path):
         assert checkpoint.entries["m.weight"].shape == want.shape
         assert_same_bits(values(checkpoint["m.weight"]), want)
         assert_same_bits(checkpoint["norm.scale"], tensors["norm.scale"])
-        if any("input" in name for name in tensors):
+        if any("input" in name or "act" in name for name in tensors):
             assert_same_bits(checkpoint["m.input_scale"], F32(0.25))
 
 
@@ -185,6 +187,15 @@ INT4 = {"config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}
         ({"quant_method": "compressed-tensors", **INT4}, "4-bit int"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "rotated"),
         ({"quant_method": "fp8", "weight_block_size": "large"}, "malformed"),
+        ({"quant_method": "fp8", "moe_quant_algo": "INT4"}, "moe_quant_algo 'INT4'"),
+        (files.MIXED | {"quantized_layers": {"m": {"quant_algo": "W4A16_AWQ"}}}, "W4A16_AWQ"),
+        (files.quark("uint4", "per_group", group_size=128), "uint4 weights"),
+        (files.quark("fp4", "per_group", group_size=16, scale_format="e5m3"), "e5m3 scales"),
+        (files.quark("fp8_e4m3", "per_channel", ch_axis=1), "along axis 1"),
+        (files.QUARK_MXFP4 | {"layer_quant_config": {"*": {"weight": [{}, {}]}}}, "two stages"),
+        (files.QUARK_MXFP4 | {"export": {"weight_format": "fake_quantized"}}, "fake_quantized"),
+        ({"quant_method": "torchao", "quant_type": {"default": {"_type": "Int4WeightOnlyConfig"}}}, "Int4Weight"),
+        ("fp8", "malformed"),
     ],
 )
 def test_a_bad_config_is_named(settings, message, tmp_path):
@@ -193,6 +204,11 @@ def test_a_bad_config_is_named(settings, message, tmp_path):
 
 
 FIRST, INDEX = "model-00001-of-00002.safetensors", "model.safetensors.index.json"
+
+
+def dangle(file):
+    file.unlink()
+    file.symlink_to(file.with_name("gone"))
 
 
 def point_at(file):
@@ -210,6 +226,8 @@ def point_at(file):
         (lambda folder: (folder / FIRST).unlink(), f"{FIRST} is missing.*'m.weight'"),
         (lambda folder: (folder / INDEX).unlink(), "may be incomplete"),
         (lambda folder: (folder / INDEX).write_text("{"), f"{INDEX} as JSON"),
+        (lambda folder: dangle(folder / "config.json"), "config.json is a link to .*gone, which is missing"),
+        (lambda folder: dangle(folder / FIRST), f"{FIRST} is a link"),
         (point_at("model-00002-of-00002.safetensors"), "00002.safetensors lacks 'm.weight'"),
         (point_at(f"../{FIRST}"), "'m.weight'.*outside its folder"),
         (point_at(f"/{FIRST}"), "'m.weight'.*outside its folder"),
@@ -220,6 +238,38 @@ def test_a_damaged_folder(damage, message, tmp_path):
     damage(write_folder(tmp_path, *files.block_fp8()[:2], sharded=True))
     with pytest.raises(jaxq.CheckpointError, match=message):
         jaxq.load(tmp_path)
+
+
+def test_what_the_index_omits_is_kept(tmp_path):
+    tensors = {name: normal(4, seed=seed) for seed, name in enumerate("abc")}
+    write_file(tmp_path / FIRST, {"a": tensors["a"], "b": tensors["b"]})
+    second = write_file(tmp_path / "model-00002-of-00002.safetensors", {"c": tensors["c"], "a": normal(9)})
+    write_file(tmp_path / "model-00001-of-00007.safetensors", {"of another save": normal(4)})
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": FIRST}}))
+    jax.tree.map(assert_same_bits, dict(jaxq.load(tmp_path)), tensors)
+    write_file(second, {"b": normal(9)})
+    with pytest.raises(jaxq.CheckpointError, match=f"'b' is in {FIRST} too"):
+        jaxq.load(tmp_path)
+
+
+def test_an_index_that_adds_a_file_to_the_single_one(tmp_path):
+    write_file(write_folder(tmp_path, {"a": normal(4)}) / "mtp.safetensors", {"b": normal(4)})
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": "model.safetensors", "b": "mtp.safetensors"}}))
+    assert list(jaxq.load(tmp_path)) == ["a", "b"]
+
+
+def test_mapped_arrays_use_the_files_pages_and_outlive_a_save(tmp_path):
+    tensors = {"odd": normal(3), "m.weight": jaxq.quantize(files.W, "nvfp4"), **{str(n): normal(64) for n in range(50)}}
+    jaxq.save(tensors, tmp_path)
+    checkpoint, descriptors = jaxq.load(tmp_path, mmap=True), len(os.listdir("/dev/fd"))
+    with jax.default_device("cpu"):
+        mapped, copied = dict(checkpoint), jaxq.load(tmp_path)["m.weight"]
+    pages = jaxq.Shards(tmp_path)["m.weight_packed"].mapped().ctypes.data
+    assert mapped["m.weight"].codes.unsafe_buffer_pointer() == pages != copied.codes.unsafe_buffer_pointer()
+    assert len(os.listdir("/dev/fd")) <= descriptors + 1
+    jaxq.save({"other": normal(4)}, tmp_path)
+    assert_same_bits(mapped["m.weight"].codes, tensors["m.weight"].codes)
+    assert_same_bits(mapped["odd"], tensors["odd"])
 
 
 def test_a_file_that_changes_after_it_was_opened(tmp_path):

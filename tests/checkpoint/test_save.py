@@ -1,24 +1,22 @@
 """`jaxq.save` and `jaxq.quantize_weights`."""
 
 import dataclasses
-import itertools
 import json
-import os
-import shutil
 
+import jax
+import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxq
 from tests import oracle
+from tests.checkpoint import files
+from tests.checkpoint.files import contents
 from tests.oracle import E4M3, F32
 from tests.support import assert_same_bits, assert_same_parts, normal
 
 W = normal((160, 256))
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -65,35 +63,40 @@ def test_saving_again_replaces_the_checkpoint_and_nothing_else(tmp_path):
     assert_same_bits(jaxq.load(tmp_path)["b"], W)
 
 
-def test_a_save_that_fails_or_is_killed_at_any_step_keeps_the_old_files(tmp_path, monkeypatch):
-    folder, replace = tmp_path / "model", os.replace
-    jaxq.save({"a": W, "b": W}, folder, config={"version": "old"}, max_shard_bytes=1)
-    before = contents(folder)
-    for fatal in itertools.count():
-        steps = itertools.count()
+def test_the_safetensors_library_reads_every_type_and_layout(tmp_path):
+    grid = np.arange(24).reshape(4, 6)
+    tensors = {
+        **{name: grid[:1, :3].astype(name) for name in ("?", "u1", "i2", "f2", "u4", "f4", "i8", "f8", "c8")},
+        **{"columns": grid.T, "strided": grid[::2, ::3], "empty": grid[:0], "é\n": np.array(1.5, F32)},
+    }
+    jaxq.save(tensors | {"big-endian": grid.astype(">i4")}, tmp_path)
+    loaded = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    jax.tree.map(assert_same_bits, loaded, tensors | {"big-endian": grid.astype("<i4")})
+    assert all(each.start % each.dtype.itemsize == 0 for each in jaxq.Shards(tmp_path).values())
 
-        def dying(source, target, fatal=fatal, steps=steps):
-            if next(steps) == fatal:
-                shutil.copytree(folder, tmp_path / f"killed {fatal}")  # What a kill would leave.
-                raise OSError("disk full")
-            replace(source, target)
 
-        monkeypatch.setattr(os, "replace", dying)
-        try:
-            jaxq.save({"a": -W, "b": -W}, folder, config={"version": "new"}, max_shard_bytes=1)
-            break
-        except OSError:
-            assert contents(folder) == before
-        killed = tmp_path / f"killed {fatal}"
-        assert all(data in [file.read_bytes() for file in killed.rglob(name)] for name, data in before.items())
-        if (killed / "model.safetensors.index.json").exists():
-            assert jaxq.load(killed).config == {"version": "old"}
-            assert_same_bits(jaxq.load(killed)["b"], W)
-        else:
-            with pytest.raises(jaxq.CheckpointError, match="interrupted"):
-                jaxq.load(killed)
-    assert fatal == 10
-    assert_same_bits(jaxq.load(folder)["b"], -W)
+@pytest.mark.parametrize("dialect", ["modelopt nvfp4", "compressed nvfp4", "mistral", "mistral for transformers"])
+def test_static_scales_outlast_a_load_and_a_save(dialect, tmp_path):
+    tensors, settings, values = files.DIALECTS[dialect]()
+    cache = {"attention.k_proj.k_scale": F32(2), "attention.v_proj.v_scale": F32(3)}
+    first = jaxq.load(files.write_folder(tmp_path / "first", tensors | cache, settings))
+    jaxq.save(first, tmp_path / "second", config=first.config)
+    second = jaxq.load(tmp_path / "second")
+    np.testing.assert_allclose(jaxq.dequantize(second["m.weight"], F32), values, rtol=3e-7)
+    scales = {"m.input_scale": 0.25, "attention.k_scale": 2, "attention.v_scale": 3} | cache
+    assert {name: value.item() for name, value in second.items() if name != "m.weight"} == scales
+    written = second.config["quantization_config"]
+    assert written["config_groups"]["group_0"]["input_activations"]["dynamic"] in (False, "local")
+    assert written["kv_cache_scheme"].items() >= {"type": "float", "num_bits": 8, "strategy": "tensor"}.items()
+
+
+def test_a_cache_keeps_its_own_scheme_even_without_quantized_weights(tmp_path):
+    scheme = {"type": "int", "num_bits": 8, "strategy": "attn_head", "symmetric": True, "dynamic": False}
+    tensors = {"m.weight": W, "attention.k_scale": normal((4, 1, 1)), "attention.v_scale": normal((4, 1, 1))}
+    jaxq.save(tensors, tmp_path, config={"quantization_config": {"kv_cache_scheme": scheme}})
+    assert jaxq.load(tmp_path).config["quantization_config"]["kv_cache_scheme"] == scheme
+    jaxq.save(tensors, tmp_path, config={})  # Some models have parameters of those names.
+    assert jaxq.load(tmp_path).config == {}
 
 
 def test_quantize_weights_shares_global_scales_and_leaves_what_it_should():
@@ -150,6 +153,16 @@ def test_fused_projections_get_one_global_scale_without_changing(tmp_path):
         (lambda: {"m": [1.0]}, {}, "m is a list"),
         (lambda: [W], {}, "tensors is a list"),
         (dict, {"dialect": "gptq"}, "unknown dialect"),
+        (lambda: {"m": W.astype(ml_dtypes.float8_e4m3fnuz)}, {}, "m is float8_e4m3fnuz"),
+        (lambda: {"m": W.astype(ml_dtypes.float4_e2m1fn)}, {}, "m is float4_e2m1fn"),
+        (lambda: {"m": np.array(["text"])}, {}, "m is <U4"),
+        (lambda: {"__metadata__": W}, {}, "cannot be called __metadata__"),
+        (lambda: {0: W}, {}, "names must be strings"),
+        (lambda: {"m.weight": W, "m.weight_scale": F32(1)}, {}, "would not load again: model.safetensors: 'm.weight"),
+        (lambda: {"m.weight": jaxq.quantize(W, "fp8"), "n.input_scale": W}, {}, "not load again.*'n.input_scale'"),
+        (dict, {"max_shard_bytes": "5GB"}, "pass a number of bytes"),
+        (dict, {"config": "config.json"}, "config is a str"),
+        (dict, {"companions": ["old/model.safetensors"]}, "taken for the new weights"),
     ],
 )
 def test_a_refused_save_leaves_nothing(tensors, options, message, tmp_path):
