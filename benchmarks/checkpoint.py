@@ -7,9 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +20,10 @@ import jaxq
 from benchmarks.measurement import ROUNDS, Count, Row, require
 
 LOADING, CONVERTING, GROWTH = "checkpoints, loading to the CPU", "checkpoints, converting", "checkpoints, growth"
-UPLOADING = "checkpoints, loading to the GPU"
+UPLOADING, COPYING = "checkpoints, loading to the GPU", "checkpoints, loading to the CPU without mmap"
 _SHAPE = (2048, 4096)
 _WEIGHTS = 32
+_PAGE = 4096
 _PEAK_MEMORY = """
 import atexit, re, jaxq.cli
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
@@ -32,17 +32,18 @@ jaxq.cli.main()
 
 
 def measure_uploads() -> Iterator[Row]:
-    yield from _loading_speeds(UPLOADING, "cuda")
+    yield from _loading_speeds(UPLOADING, "cuda", mmap=False)
 
 
 def measure() -> Iterator[Row | Count]:
     with jax.default_device("cpu"):
-        yield from _loading_speeds(LOADING, "cpu")
+        yield from _loading_speeds(LOADING, "cpu", mmap=True)
+        yield from _loading_speeds(COPYING, "cpu", mmap=False)
     weight = _weight()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         peaks = {}
-        for shards, each in ((2, 4), (20, 4), (2, 16)):
+        for shards, each in ((2, 4), (20, 4), (2, 16), (1, 8), (1, 80)):
             jaxq.save(
                 {f"{index}.weight": weight for index in range(shards * each)},
                 folder / "source",
@@ -51,33 +52,33 @@ def measure() -> Iterator[Row | Count]:
             peaks[shards, each] = _peak_megabytes(
                 "convert", folder / "source", folder / "converted", "--format", "fp8_row", "--force"
             )
-            yield Count(
-                CONVERTING, f"peak MB for {shards} shards of {each * weight.nbytes / 1e6:.0f} MB", peaks[shards, each]
-            )
+            yield Count(CONVERTING, f"peak MB for {shards} x {each * weight.nbytes / 1e6:.0f} MB", peaks[shards, each])
         yield Count(GROWTH, "peak memory of a model ten times the size, over the first", peaks[20, 4] / peaks[2, 4])
+        yield Count(GROWTH, "the same, for a model in one file", peaks[1, 80] / peaks[1, 8])
 
 
 def _weight() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(_SHAPE, np.float32).astype(jnp.bfloat16)
 
 
-def _loading_speeds(group: str, device: str) -> Iterator[Row]:
+def _loading_speeds(group: str, device: str, *, mmap: bool) -> Iterator[Row]:
     for format, size in itertools.product(("bf16", "fp8_128x128", "nvfp4"), (1, 8)):
         matrix = np.tile(_weight(), (size, 1))
         value = matrix if format == "bf16" else jaxq.quantize(matrix, format)
         with tempfile.TemporaryDirectory() as folder:
             jaxq.save({f"{index}.weight": value for index in range(_WEIGHTS // size)}, folder)
             work = f"{format}, {_WEIGHTS // size} of {len(matrix)}x{matrix.shape[1]}"
-            yield _loading(group, work, Path(folder) / "model.safetensors", device)
+            yield _loading(group, work, Path(folder) / "model.safetensors", device, mmap)
 
 
-def _loading(group: str, work: str, file: Path, device: str) -> Row:
-    contestants: dict[str, Callable[[], Any]] = {
-        "ours": lambda: jax.block_until_ready(dict(jaxq.load(file))),
+def _loading(group: str, work: str, file: Path, device: str, mmap: bool) -> Row:
+    contestants: dict[str, Callable[[], Mapping[str, object]]] = {
+        "ours": lambda: _load(file, mmap),
         "peer": lambda: {name: t.to(device, copy=True) for name, t in safetensors.torch.load_file(file).items()},
     }
     ours, theirs = (contestant() for contestant in contestants.values())
     stored = theirs.get("0.weight_packed", theirs.get("0.weight"))
+    assert isinstance(stored, torch.Tensor)
     require(
         np.array_equal(
             np.asarray(jax.tree.leaves(ours["0.weight"])[0]).view(np.uint8), stored.view(torch.uint8).cpu().numpy()
@@ -95,7 +96,15 @@ def _loading(group: str, work: str, file: Path, device: str) -> Row:
     return Row(group, work, statistics.median(times["ours"]), "load_file and a copy", statistics.median(times["peer"]))
 
 
-def _peak_megabytes(*arguments: Any) -> float:
+def _load(file: Path, mmap: bool) -> Mapping[str, object]:
+    tensors = jax.block_until_ready(dict(jaxq.load(file, mmap=mmap)))
+    if mmap:  # Mapping alone reads nothing, so touch every page.
+        for leaf in jax.tree.leaves(tensors):
+            np.asarray(leaf).reshape(-1).view(np.uint8)[::_PAGE].max()
+    return tensors
+
+
+def _peak_megabytes(*arguments: str | Path) -> float:
     command = [sys.executable, "-c", _PEAK_MEMORY, *arguments]
     done = subprocess.run(
         command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True, check=True

@@ -222,6 +222,11 @@ def weights_beside(
                 yield packed(name, codes, scales, formats)
 
 
+def cache_scale(name: str, stored: Stored) -> Entry:
+    """Under the name, and in the shape, that compressed-tensors gives it."""
+    return Entry(name, views.reshaped(stored, stored.shape or (1,)))
+
+
 def partner(tensors: Mapping[str, Stored], of: Stored, name: str) -> Stored:
     if name not in tensors:
         raise of.error(f"cannot be decoded without {name!r}, which is missing")

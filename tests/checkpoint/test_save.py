@@ -87,6 +87,8 @@ def test_static_scales_outlast_a_load_and_a_save(dialect, tmp_path):
     assert {name: value.item() for name, value in second.items() if name != "m.weight"} == scales
     written = second.config["quantization_config"]
     assert written["config_groups"]["group_0"]["input_activations"]["dynamic"] in (False, "local")
+    jaxq.save(second, tmp_path / "third", config={})
+    assert jaxq.load(tmp_path / "third").config["quantization_config"] == written
     assert written["kv_cache_scheme"].items() >= {"type": "float", "num_bits": 8, "strategy": "tensor"}.items()
 
 

@@ -105,12 +105,17 @@ class CacheScales:
 
     def note(self, name: str, value: np.ndarray) -> None:
         if match := _CACHE_SCALE.fullmatch(name):
-            self._scales[f"{match['attention']}.{match['kind']}"] = value
+            spelling = f"{match['attention']}.{match['kind']}"
+            if name == spelling or spelling not in self._scales:
+                self._scales[spelling] = value
             self._stored_names.add(name)
 
     def settings(self) -> Json:
-        """The scheme that they came with. Without one, single numbers are for FP8, as in every dialect."""
-        are_single = all(each.size == 1 for each in self._scales.values())
+        """The scheme that they came with. Without one, single numbers are for FP8, as in every dialect.
+
+        Given a scheme, transformers refuses a scalar where it wants shape [1].
+        """
+        are_single = all(each.shape == (1,) for each in (self._scales | self.respelled()).values())
         if not self._scales or not (isinstance(self._scheme, Mapping) or (are_single and not self._scheme)):
             return {}
         return {"kv_cache_scheme": _arguments(FORMATS["fp8"]) | dict(self._scheme or {})}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from jaxq.checkpoint.entries import Entry, Factor, packed
+from jaxq.checkpoint.entries import Entry, cache_scale, packed
 from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E4M3, F32
@@ -20,7 +20,7 @@ def entries(tensors: Mapping[str, Stored], settings: Json) -> Iterator[Entry]:
         if name.rpartition(".")[2] == "weight" and stored.dtype.itemsize == 1 and scales:
             yield packed(name, stored, scales, formats)
         elif match := _ATTENTION_SCALE.fullmatch(name):
-            yield Factor(f"{match[1]}_scale", stored)
+            yield cache_scale(f"{match[1]}_scale", stored)
 
 
 def _formats(settings: Json) -> list[Format]:

@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Iterator, Mapping
 
-from jaxq.checkpoint.entries import Entry, Factor, packed
+from jaxq.checkpoint.entries import Entry, cache_scale, packed
 from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E2M1, E4M3, E5M2, E8M0, F32
@@ -27,9 +27,9 @@ def entries(tensors: Mapping[str, Stored], settings: Json) -> Iterator[Entry]:
             if format is None:
                 raise scales.error("is a scale, but the config leaves its layer's weight unquantized")
             yield packed(name, stored, scales, [format])
-        for suffix, cache_scale in _CACHE_SCALES.items():
+        for suffix, kind in _CACHE_SCALES.items():
             if name.endswith(f".{suffix}"):
-                yield Factor(name.removesuffix(suffix) + cache_scale, stored)
+                yield cache_scale(name.removesuffix(suffix) + kind, stored)
 
 
 def _format(weight: Json | list[Json] | None) -> Format | None:
