@@ -35,7 +35,7 @@ Python's language reference, of which a tenth is held out.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
-pages to reuse.
+pages to reuse. jaxq maps the file there, with `mmap=True`, and the time includes touching every page.
 """
 
 

@@ -172,9 +172,8 @@ class Packed(Entry):
 
     def _scales(self, rows: Span | None, columns: Span | None, leading: Sequence[Span]) -> np.ndarray:
         height, width = self.format.block
-        scales = self.scales.read(
-            _in_units(rows, height), _in_units(columns, width), () if self.scales.size == 1 else leading
-        )
+        window = _in_units(rows, height), _in_units(columns, width), () if self.scales.size == 1 else leading
+        scales = _for_device(self.scales, *window) if self.scales.is_shared else self.scales.read(*window)
         scales = (
             scales.astype(F32, copy=False) if self.format.scale_dtype == F32 else scales.view(self.format.scale_dtype)
         )

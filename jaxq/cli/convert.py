@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
+import jax
 import typer
 
 import jaxq
@@ -36,6 +37,8 @@ def convert(
         raise UsageError(f"unknown dialect {dialect!r}; use one of: {', '.join(WRITERS)}")
     if target and (objection := WRITERS[dialect].objection(target, (0, 0))):
         raise UsageError(f"cannot write {format}: the {dialect} dialect {objection}; see --dialect")
+    # Each result is awaited anyway, and each of the threads would keep the memory that it has freed.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     folder = resolve(destination)
     if not force:
         Conversion.refuse_occupied(folder)  # Before a download.
