@@ -25,7 +25,16 @@ _ONLY_IN_QUANTIZED_WEIGHTS = (
     "weight_g_idx",
     "qweight",
 )
-_UNDERSTOOD = ("weight", "bias", "pre_quant_scale", "output_scale", "q_scale", *INPUT_SCALES, *CACHE_SCALES)
+_UNDERSTOOD = (
+    "weight",
+    "weight_shape",
+    "bias",
+    "pre_quant_scale",
+    "output_scale",
+    "q_scale",
+    *INPUT_SCALES,
+    *CACHE_SCALES,
+)
 _MAY_CHANGE_CODES = re.compile("weight|scale|zero|quant|rotation", re.IGNORECASE)
 
 

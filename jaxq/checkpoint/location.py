@@ -14,7 +14,7 @@ Json = dict[str, Any]
 CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG = "config.json", "hf_quant_config.json", "params.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
-# A save works in a folder with the first prefix. Release 0.1 set the old files aside under the second.
+# A save works in a folder with the first prefix. Old files that could not be put back lie under the second.
 SAVING_PREFIX, REPLACED_PREFIX = ".saving-", ".replaced-"
 JOURNAL = "moves.json"
 
@@ -23,7 +23,7 @@ def resolve(path: str | os.PathLike[str]) -> Path:
     """The one spelling of a path that guards and writes use: absolute, with no `~`, `..` or link in it."""
     try:
         resolved = Path(os.path.realpath(Path(path).expanduser()))
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             resolved.stat()
     except RuntimeError as error:
         raise CheckpointError(f"{path} starts at the home of an unknown user; spell the folder out") from error

@@ -26,7 +26,7 @@ from jaxq.formats.dtypes import BF16, E4M3, E5M2, E8M0
 
 Span = tuple[int, int]
 
-LARGEST_HEADER = 100_000_000  # The format's limit.
+_LARGEST_HEADER = 100_000_000  # The format's limit.
 _BYTES_PER_THREAD = 2**23  # Handing over less takes longer than reading it.
 _THREADS = min(os.cpu_count() or 1, 8)  # One cannot copy from the page cache at the memory's speed.
 ALIGNMENT = 64  # JAX on a CPU takes such memory without copying it.
@@ -229,7 +229,7 @@ def _first_cut(path: Path) -> str:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, LARGEST_HEADER)))
+            header = json.loads(file.read(min(length, _LARGEST_HEADER)))
         available = path.stat().st_size - 8 - length
         ends = ((entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__")
         return f"; it ends within {min(each for each in ends if each[0] > available)[1]!r}"

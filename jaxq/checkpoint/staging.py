@@ -8,7 +8,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -67,7 +67,7 @@ def is_occupied(folder: Path) -> bool:
     names = {file.name for file in folder.iterdir() if file.name != _LOCK and not file.name.startswith(SAVING_PREFIX)}
     for journal in folder.glob(f"{SAVING_PREFIX}*/{JOURNAL}"):
         with contextlib.suppress(CheckpointError):  # A live save may have ended since.
-            if not _is_finished(journal.parent, moves := read_json(journal)):
+            if not _is_finished(journal.parent, moves := read_json(journal)) and _is_untouched(folder, moves):
                 names = names - {Path(name).parts[0] for name in moves[_NEW]} | set(moves[_OLD])
     return bool(names)
 
@@ -120,7 +120,8 @@ def _commit(workspace: Path, new: list[str], stale: Collection[str]) -> None:
         if path.is_dir() and not path.is_symlink():
             raise CheckpointError(f"{path} is a folder, and the checkpoint needs its name for a file; move it away")
     draft = workspace / f"{JOURNAL}.draft"
-    draft.write_text(json_text({_OLD: old, _NEW: new}), encoding="utf-8")
+    moves = {_OLD: _fingerprints(folder, old), _NEW: _fingerprints(workspace / _NEW, new)}
+    draft.write_text(json_text(moves), encoding="utf-8")
     _sync(draft)
     try:
         os.replace(draft, workspace / JOURNAL)
@@ -129,31 +130,52 @@ def _commit(workspace: Path, new: list[str], stale: Collection[str]) -> None:
         for name in new:
             _move(name, workspace / _NEW, folder)
     finally:
-        _settle(workspace)
+        _settle(workspace, is_own=True)
     for aside in folder.glob(f"{REPLACED_PREFIX}*/"):
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def _settle(workspace: Path) -> None:
+def _settle(workspace: Path, *, is_own: bool = False) -> None:
     """Undoes a commit unless it finished. It goes by where the files are, so it can be interrupted and run again."""
     if not (workspace / JOURNAL).exists():
         return
     folder, moves = workspace.parent, read_json(workspace / JOURNAL)
     if not _is_finished(workspace, moves):
-        for name in moves[_NEW]:
-            if not (workspace / _NEW / name).exists() and os.path.lexists(folder / name):
-                _move(name, folder, workspace / _NEW)
-        for name in reversed(moves[_OLD]):
-            if os.path.lexists(workspace / _OLD / name):
-                _move(name, workspace / _OLD, folder)
+        if is_own or _is_untouched(folder, moves):
+            _undo(workspace, moves)
+        elif (workspace / _OLD).exists():  # Someone has since put files there by other means, so keep both.
+            (workspace / _OLD).rename(folder / workspace.name.replace(SAVING_PREFIX, REPLACED_PREFIX))
     for name in (*moves[_OLD], *moves[_NEW]):
         for parent in Path(name).parents[:-1]:
             _remove_if_empty(folder / parent)
     (workspace / JOURNAL).unlink()
 
 
+def _undo(workspace: Path, moves: Json) -> None:
+    folder = workspace.parent
+    for name, fingerprint in _fingerprints(folder, moves[_NEW]).items():
+        is_old = fingerprint == moves[_OLD].get(name) and not os.path.lexists(workspace / _OLD / name)
+        if not is_old and not (workspace / _NEW / name).exists():
+            _move(name, folder, workspace / _NEW)
+    for name in reversed(moves[_OLD]):
+        if os.path.lexists(workspace / _OLD / name):
+            _move(name, workspace / _OLD, folder)
+
+
 def _is_finished(workspace: Path, moves: Json) -> bool:
-    return not (workspace / _NEW / moves[_NEW][-1]).exists()
+    return not (workspace / _NEW / next(reversed(moves[_NEW]))).exists()
+
+
+def _is_untouched(folder: Path, moves: Json) -> bool:
+    """Whether each of the journal's names holds its old file, its new one, or none."""
+    found = _fingerprints(folder, [*_ENTRY_POINTS, *moves[_OLD], *moves[_NEW]])
+    return all(each in (moves[_OLD].get(name), moves[_NEW].get(name)) for name, each in found.items())
+
+
+def _fingerprints(folder: Path, names: Iterable[str]) -> dict[str, list[int]]:
+    """Of the files that are there. A rename does not change one."""
+    statuses = {name: (folder / name).lstat() for name in names if os.path.lexists(folder / name)}
+    return {name: [status.st_size, status.st_mtime_ns] for name, status in statuses.items()}
 
 
 def _discard(workspace: Path) -> None:

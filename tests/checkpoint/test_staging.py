@@ -99,6 +99,17 @@ def test_an_interruption_of_the_undoing(tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
+def test_what_is_put_there_after_a_kill_is_not_undone(tmp_path, monkeypatch):
+    save(folder := tmp_path / "model", 1)
+    save(tmp_path / "theirs", 33, 1)
+    for killed in itertools.islice(interrupted_saves(monkeypatch, folder, OSError, 2), 18, 19):
+        shutil.copytree(tmp_path / "theirs", killed, dirs_exist_ok=True)
+        with pytest.raises(TypeError):
+            jaxq.save({"a": "no array"}, killed)
+    [aside] = killed.glob(".*")
+    assert (version_in(killed), version_in(aside)) == (33, 1)
+
+
 def test_a_save_that_runs_while_another_writes_leaves_it_alone(tmp_path):
     def tensor(name):
         save(tmp_path, 1)

@@ -242,7 +242,7 @@ def test_bad_paths_and_a_lack_of_memory_get_a_message(jaxq_command, source, tmp_
         ("~no-such-user/x", "unknown user"),
         (tmp_path / ("x" * 300), "too long"),
         (tmp_path / "loop", "symbolic links"),
-        (source / "config.json" / "x", "Not a directory"),
+        (source / "config.json" / "x", "config.json/x"),
     ]:
         for arguments in [("inspect", path), ("convert", source, path, "--format", "fp8")]:
             status, _, errors = jaxq_command(*arguments)

@@ -45,8 +45,8 @@ def _format(weight: Json | list[Json] | None) -> Format | None:
         "per_group": (1, weight.get("group_size")) if axis in (None, 1, -1) else None,
         "per_block": weight.get("block_size"),
     }
-    if dtype in _ELEMENTS and blocks.get(scheme) and scale_format in (None, "float32", "e8m0"):
-        format = format_with(_ELEMENTS[dtype], blocks[scheme], E8M0 if scale_format == "e8m0" else F32)
+    if dtype in _ELEMENTS and (block := blocks.get(scheme)) and scale_format in (None, "float32", "e8m0"):
+        format = format_with(_ELEMENTS[dtype], block, E8M0 if scale_format == "e8m0" else F32)
         if format.element != E2M1 or format == FORMATS["mxfp4"]:
             return format
     raise NotImplementedError(
