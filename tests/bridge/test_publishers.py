@@ -12,7 +12,7 @@ import jaxq
 import torch_bridge
 from tests.bridge import test_checkpoints
 from tests.bridge.support import to_numpy
-from tests.bridge.test_checkpoints import PROMPT, SIZES, llama, save_quantized
+from tests.bridge.test_checkpoints import PROMPT, SIZES, assert_same_weights, in_transformers, llama, save_quantized
 from tests.checkpoint import files
 from tests.checkpoint.hub import NAME
 from tests.oracle import BF16, F32
@@ -103,6 +103,29 @@ def test_stacked_experts_as_transformers_keeps_and_decodes_them(method, name, tm
     )
     for got, want in zip((experts.gate, experts.up, experts.down), (*gate_up.chunk(2, 1), down), strict=True):
         assert_values(got, want)
+
+
+@pytest.mark.parametrize("scale", ["scale", "qscale_weight"])
+def test_deepseek_v4s_and_mistrals_scale_names_as_transformers_reads_them(scale, tmp_path):
+    pytest.importorskip("accelerate")
+    save_quantized(llama(), tmp_path, "fp8_128x128", dialect="fp8")
+    stored = safetensors.torch.load((file := tmp_path / "model.safetensors").read_bytes())
+    safetensors.torch.save_file({key.replace("weight_scale_inv", scale): each for key, each in stored.items()}, file)
+    read = in_transformers(tmp_path, transformers.FineGrainedFP8Config(dequantize=True))
+    assert_same_weights(jaxq.load(tmp_path), read)
+
+
+def test_fbgemm_as_transformers_keeps_it(tmp_path):
+    from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear
+
+    tensors = FbgemmFp8Linear(64, 64, bias=True).state_dict(prefix="m.")
+    for value in tensors.values():
+        value.copy_(torch.rand(value.shape))
+    folder = files.write_folder(tmp_path, {}, transformers.FbgemmFp8Config().to_dict())
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    checkpoint = jaxq.load(folder)
+    assert set(checkpoint) == {"m.weight", "m.bias"}
+    assert_values(checkpoint["m.weight"], tensors["m.weight"].float() * tensors["m.weight_scale"])
 
 
 def test_mistrals_activation_scale_from_a_gated_revision(hub, tmp_path):

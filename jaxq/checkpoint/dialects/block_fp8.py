@@ -12,8 +12,9 @@ from jaxq.formats.dtypes import E4M3, E8M0, F32
 from jaxq.formats.format import FORMATS, Format, format_with
 from jaxq.formats.qarray import QArray
 
-# `weight_scale_inv` multiplies, despite its name. `weight_scale` is that of vLLM's per-tensor files.
-_SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale")
+# `weight_scale_inv` multiplies, despite its name. `weight_scale` is that of vLLM's per-tensor files, and some of
+# Mistral's files for transformers keep its own `qscale_weight`.
+_SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale", "qscale_weight")
 
 
 def entries(tensors: Mapping[str, Stored], settings: Json) -> Iterator[Entry]:
