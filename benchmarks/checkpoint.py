@@ -1,4 +1,4 @@
-"""How fast checkpoints load, and how much memory converting them takes."""
+"""How fast checkpoints load, and how much memory reading and converting them take."""
 
 import itertools
 import os
@@ -21,13 +21,19 @@ from benchmarks.measurement import ROUNDS, Count, Row, require
 
 LOADING, CONVERTING, GROWTH = "checkpoints, loading to the CPU", "checkpoints, converting", "checkpoints, growth"
 UPLOADING, COPYING = "checkpoints, loading to the GPU", "checkpoints, loading to the CPU without mmap"
+READING = "checkpoints, reading one tensor at a time"
 _SHAPE = (2048, 4096)
 _WEIGHTS = 32
 _PAGE = 4096
 _PEAK_MEMORY = """
-import atexit, re, jaxq.cli
+import atexit, re
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
-jaxq.cli.main()
+"""
+_CONVERT = "import jaxq.cli; jaxq.cli.main()"
+_READ = """
+import sys, jaxq
+for value in jaxq.load(sys.argv[1]).values():
+    value.block_until_ready()
 """
 
 
@@ -39,22 +45,26 @@ def measure() -> Iterator[Row | Count]:
     with jax.default_device("cpu"):
         yield from _loading_speeds(LOADING, "cpu", mmap=True)
         yield from _loading_speeds(COPYING, "cpu", mmap=False)
+    yield from _peaks()
+
+
+def _peaks() -> Iterator[Count]:
     weight = _weight()
+    peaks: dict[str, dict[tuple[int, int], float]] = {CONVERTING: {}, READING: {}}
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        peaks = {}
+        source, converted = Path(name) / "source", Path(name) / "converted"
         for shards, each in ((2, 4), (20, 4), (2, 16), (1, 8), (1, 80)):
-            jaxq.save(
-                {f"{index}.weight": weight for index in range(shards * each)},
-                folder / "source",
-                max_shard_bytes=each * weight.nbytes,
-            )
-            peaks[shards, each] = _peak_megabytes(
-                "convert", folder / "source", folder / "converted", "--format", "fp8_row", "--force"
-            )
-            yield Count(CONVERTING, f"peak MB for {shards} x {each * weight.nbytes / 1e6:.0f} MB", peaks[shards, each])
-        yield Count(GROWTH, "peak memory of a model ten times the size, over the first", peaks[20, 4] / peaks[2, 4])
-        yield Count(GROWTH, "the same, for a model in one file", peaks[1, 80] / peaks[1, 8])
+            tensors = {f"{index}.weight": weight for index in range(shards * each)}
+            jaxq.save(tensors, source, max_shard_bytes=each * weight.nbytes)
+            for group, program in (
+                (CONVERTING, (_CONVERT, "convert", source, converted, "--format", "fp8_row", "--force")),
+                (READING, (_READ, source)),
+            ):
+                peaks[group][shards, each] = peak = _peak_megabytes(*program)
+                yield Count(group, f"peak MB for {shards} x {each * weight.nbytes / 1e6:.0f} MB", peak)
+    for group, work in ((CONVERTING, "converting"), (READING, "reading")):
+        yield Count(GROWTH, f"{work} ten times as many shards", peaks[group][20, 4] / peaks[group][2, 4])
+        yield Count(GROWTH, f"{work} one file of ten times the size", peaks[group][1, 80] / peaks[group][1, 8])
 
 
 def _weight() -> np.ndarray:
@@ -104,8 +114,8 @@ def _load(file: Path, mmap: bool) -> Mapping[str, object]:
     return tensors
 
 
-def _peak_megabytes(*arguments: str | Path) -> float:
-    command = [sys.executable, "-c", _PEAK_MEMORY, *arguments]
+def _peak_megabytes(program: str, *arguments: str | Path) -> float:
+    command = [sys.executable, "-c", _PEAK_MEMORY + program, *arguments]
     done = subprocess.run(
         command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True, check=True
     )

@@ -35,7 +35,11 @@ Python's language reference, of which a tenth is held out.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
-pages to reuse. jaxq maps the file there, with `mmap=True`, and the time includes touching every page.
+pages to reuse. jaxq maps the file there, with `mmap=True`, and the time includes touching every page. Mapping needs
+a file that is aligned as `jaxq.save` aligns it; for any other, the figures without mmap apply.
+
+A checkpoint's peak memory is the largest resident size of a fresh process, imports included, on bf16 weights of
+2048x4096. Converting is `jaxq convert --format fp8_row`. Growth is one peak over that at a tenth of the size.
 """
 
 
