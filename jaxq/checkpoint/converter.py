@@ -1,6 +1,8 @@
 """Writes a checkpoint again in another format, as `jaxq convert` does."""
 
+import ctypes
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ from jaxq.names import is_skipped
 
 _LARGEST_SHARD = 5 * 10**9
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Wide(NamedTuple):
@@ -125,6 +128,8 @@ class Conversion:
         tensors = quantize_weights(dense, self._target, skip=self._skip) if self._target else dense
 
         def converted(name: str) -> Tensor:
+            if _MALLOC_TRIM:  # glibc keeps the gaps that freed tensors leave, so the peak would creep up.
+                _MALLOC_TRIM(ctypes.c_size_t(0))
             entry, value = self._entries[name], tensors[name]
             if not isinstance(value, QArray) and (
                 entry.format or (not self._target and value.ndim > 1 and value.dtype.kind == "f")
