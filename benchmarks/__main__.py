@@ -36,6 +36,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "memory": memory_bound.measure,
     "packed": packed.measure,
     "decode": decode.measure,
+    "mixture": decode.measure_mixture,
     "experts": experts.measure,
     "rotated": rotated.measure,
     "training": training.measure,

@@ -1,4 +1,4 @@
-"""One decoding step of a transformers model shaped like Llama-3-8B, with random weights."""
+"""One decoding step of transformers models shaped like Llama-3-8B and Qwen3-30B-A3B, with random weights."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from benchmarks.clock import capture, race_graphs
 from benchmarks.measurement import ROUNDS, Row, require
 
 FP8, FP4 = "decoding step, FP8 weights", "decoding step, FP4 weights"
+MIXTURE = "decoding step, a mixture of experts in NVFP4"
 _FORMATS = {"fp8_row": FP8, "fp8_128x128": FP8, "mxfp4": FP4, "nvfp4": FP4}
 _PROMPT, _CACHE = 128, 256
 
@@ -27,6 +28,21 @@ def measure() -> Iterator[Row]:
         ours, _state = _step(torch_bridge.quantize_model(sharing_weights, format))
         times = race_graphs({"ours": ours, "peer": peer}, ROUNDS)
         yield Row(group, f"{format}, after {_PROMPT} tokens", times["ours"], "bf16", times["peer"])
+
+
+def measure_mixture() -> Iterator[Row]:
+    """With half of its 48 layers, so that both models fit. The peer is the faster of torch's two ways with experts."""
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=24, head_dim=128, norm_topk_prob=True)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    sharing_weights = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+    steps = {"ours": _step(torch_bridge.quantize_model(sharing_weights, "nvfp4"))}
+    for implementation in ("grouped_mm", "batched_mm"):
+        model.set_experts_implementation(implementation)
+        steps[implementation] = _step(model)
+    times = race_graphs({name: graph for name, (graph, _) in steps.items()}, ROUNDS)
+    ours, peer = times.pop("ours"), min(times, key=times.__getitem__)
+    yield Row(MIXTURE, f"24 layers of Qwen3-30B-A3B, after {_PROMPT} tokens", ours, f"bf16, {peer}", times[peer])
 
 
 @torch.no_grad()

@@ -102,6 +102,7 @@ TARGETS = {
     packed.TWIN_4: Target(_SPEEDUP, _mean_speedup, 1.4),
     decode.FP8: Target(_LEAST, _least_speedup, 1.25),
     decode.FP4: Target(_LEAST, _least_speedup, 1.45),
+    decode.MIXTURE: Target(_LEAST, _least_speedup, 1.5),
     experts.FEW: Target(_SPEEDUP, _mean_speedup, 2.6),
     experts.MANY: Target(_LEAST, _least_speedup, 0.8),
     experts.FP8: Target(_LEAST, _least_speedup, 1.3),

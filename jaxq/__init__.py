@@ -3,25 +3,27 @@
 import importlib
 from types import ModuleType
 
-from jaxq import tile, training
-from jaxq.checkpoint.conversion import NOT_QUANTIZED, quantize_weights
+from jaxq import plan, tile, training
+from jaxq.checkpoint.conversion import plan_weights, quantize_weights
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.experts import load_experts
+from jaxq.checkpoint.notes import Notes
 from jaxq.checkpoint.reader import Checkpoint, load
 from jaxq.checkpoint.shards import Shards
-from jaxq.checkpoint.writer import save
+from jaxq.checkpoint.writer import can_save, encode, save
 from jaxq.formats.codebook import Codebook, lloyd_max
 from jaxq.formats.format import Format, format_names, get_format
 from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.formats.sharding import shard, shardings_of
-from jaxq.names import is_skipped
 from jaxq.ops.deepseek import MarkovCache, act_qdq, markov_cache, markov_logits, moe_combine, swiglu_qdq
 from jaxq.ops.experts import Experts, ExpertVariant, get_variant, moe, moe_slots, route
 from jaxq.ops.matmul import batched_linear, grouped_linear, linear
 from jaxq.ops.quantize import amax, dequantize, fake_quantize, lossless_twin, quantize
 from jaxq.ops.rotated import dequantize_rotated, quantize_rotated, rmsquant, rotated_linear
+from jaxq.plan.architectures import NOT_QUANTIZED
+from jaxq.plan.patterns import is_skipped
 from jaxq.runtime import pickles
 from jaxq.runtime.explain import Explanation, explain
 
@@ -37,6 +39,7 @@ __all__ = [
     "Explanation",
     "Format",
     "MarkovCache",
+    "Notes",
     "QArray",
     "RotatedArray",
     "Rotation",
@@ -44,8 +47,10 @@ __all__ = [
     "act_qdq",
     "amax",
     "batched_linear",
+    "can_save",
     "dequantize",
     "dequantize_rotated",
+    "encode",
     "explain",
     "fake_quantize",
     "format_names",
@@ -63,6 +68,8 @@ __all__ = [
     "moe",
     "moe_combine",
     "moe_slots",
+    "plan",
+    "plan_weights",
     "quantize",
     "quantize_rotated",
     "quantize_weights",
@@ -79,7 +86,7 @@ __all__ = [
     "unswizzle_scales",
 ]
 
-pickles.publish("jaxq", "jaxq.training")
+pickles.publish("jaxq", "jaxq.plan", "jaxq.training")
 
 
 def __getattr__(name: str) -> ModuleType:

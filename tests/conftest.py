@@ -1,10 +1,12 @@
 import gc
 import os
+import sys
 
 import hypothesis
 import jax
 import pytest
 
+from jaxq import cli
 from tests.support import HAS_TRITON
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
@@ -57,3 +59,16 @@ def hub(monkeypatch, tmp_path):
 
     with serving(monkeypatch, tmp_path) as server:
         yield server
+
+
+@pytest.fixture
+def jaxq_command(capsys, monkeypatch):
+    """Runs the command, and returns its exit status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxq", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            cli.main()
+        return exit_info.value.code, *capsys.readouterr()
+
+    return run

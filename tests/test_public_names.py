@@ -21,10 +21,12 @@ COMMAND = "the jaxq command"
 # Each part, and the library that it needs.
 PARTS = {
     "jaxq": "jax",
+    "jaxq.plan": "jax",
     "jaxq.tile": "jax",
     "jaxq.training": "jax",
     "jaxq.nnx": "flax",
     "torch_bridge": "torch",
+    "torch_bridge.huggingface.config": "transformers",  # For `JaxqConfig`, which `torch_bridge` imports on demand.
     **{f"torch_bridge.compat{name}": "torch" for name in ("", ".dspark", ".fp8_mm", ".nvfp4", ".wo_a_w8")},
     COMMAND: "typer",
 }
@@ -52,11 +54,15 @@ def is_ours(value):
     return value.__module__.partition(".")[0] in ("jaxq", "torch_bridge")
 
 
+def defining_module(value):
+    return pickles.defined_in.get(value, value.__module__)
+
+
 def module_lines(module):
     defined = [
         name
         for name, value in vars(module).items()
-        if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__
+        if (inspect.isfunction(value) or inspect.isclass(value)) and defining_module(value) == module.__name__
     ]
     for name in sorted(filter(is_public, getattr(module, "__all__", defined))):
         value = getattr(module, name)
@@ -90,7 +96,7 @@ def class_lines(name, cls):
 
 def members(cls):
     """Methods, properties, fields, and whatever is assigned to `self`."""
-    source = inspect.getsource(importlib.import_module(pickles.defined_in.get(cls, cls.__module__)))
+    source = inspect.getsource(importlib.import_module(defining_module(cls)))
     [definition] = (node for node in ast.parse(source).body if getattr(node, "name", None) == cls.__name__)
     for node in definition.body:
         match node:

@@ -10,12 +10,15 @@ import torch
 from jaxq import Format
 from jaxq.runtime import pickles
 from torch_bridge import compat
+from torch_bridge.conversion import export, plan_model, quantize_model, rotate_model, train_model
+from torch_bridge.huggingface import registration
 from torch_bridge.huggingface.loading import load_model
-from torch_bridge.nn.conversion import advance, export, linear_weight, quantize_model, rotate_model, train_model
 from torch_bridge.nn.experts import Experts
 from torch_bridge.nn.linear import PackedWeight, QuantizedLinear
+from torch_bridge.nn.packed_experts import PackedExperts
 from torch_bridge.nn.rotated import RotatedLinear
-from torch_bridge.nn.training import TrainingLinear
+from torch_bridge.nn.survey import linear_weight
+from torch_bridge.nn.training import TrainingLinear, advance
 from torch_bridge.ops import (
     act_qdq,
     amax,
@@ -47,6 +50,7 @@ from torch_bridge.runtime.wrapper import wrap
 
 __all__ = [
     "Experts",
+    "PackedExperts",
     "PackedWeight",
     "QTensor",
     "QuantizedLinear",
@@ -73,6 +77,7 @@ __all__ = [
     "moe",
     "moe_combine",
     "moe_slots",
+    "plan_model",
     "quantize",
     "quantize_model",
     "quantize_rotated",
@@ -98,3 +103,12 @@ torch.serialization.add_safe_globals(
         for name in pickles.former_names(cls)
     ]
 )
+registration.register_with_transformers()
+
+
+def __getattr__(name: str) -> type:
+    if name == "JaxqConfig":  # transformers is optional, and slow to import.
+        from torch_bridge.huggingface.config import JaxqConfig
+
+        return JaxqConfig
+    raise AttributeError(f"module 'torch_bridge' has no attribute {name!r}")

@@ -3,30 +3,33 @@
 import ctypes
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxq.checkpoint import staging
 from jaxq.checkpoint.companions import companions_of, stale_companions
 from jaxq.checkpoint.config import params_without_quantization, without_quantization
-from jaxq.checkpoint.conversion import NOT_QUANTIZED, LazyMapping, quantize_weights, why_wide
+from jaxq.checkpoint.conversion import LazyMapping, apply_plan, with_stacks_joined
 from jaxq.checkpoint.decoding import CACHE_SCALES, INPUT_SCALES
 from jaxq.checkpoint.entries import Entry, Packed, Tensor
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.location import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, Json, json_text, read_json
+from jaxq.checkpoint.notes import Notes
 from jaxq.checkpoint.overlap import refuse_overlap
 from jaxq.checkpoint.reader import Checkpoint
+from jaxq.checkpoint.serving import dynamic_act_format
 from jaxq.checkpoint.writer import write
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.format import Format, format_with
-from jaxq.formats.qarray import QArray
-from jaxq.names import is_skipped
+from jaxq.plan import Weight, make_plan
+from jaxq.plan.decisions import matches_any
+from jaxq.plan.weights import weights_by_name
 
 _LARGEST_SHARD = 5 * 10**9
-_TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -49,27 +52,56 @@ class Summary(NamedTuple):
     dropped: list[str]
     unread_files: list[str]
     removed_files: list[str]
+    objections: list[str]
+
+
+Survey = Callable[[Checkpoint, list[Weight]], tuple[list[Weight], list[str]]]
 
 
 class Conversion:
-    """Of a checkpoint to a format, or with None to bf16. What cannot be converted is refused here."""
+    """Of a checkpoint to formats, or with None to bf16. What cannot be converted is refused here.
 
-    def __init__(self, checkpoint: Checkpoint, target: Format | None, skip: Sequence[str]) -> None:
-        _refuse_unfit_models(checkpoint, target)
-        self._checkpoint, self._target, self._skip = checkpoint, target, [*NOT_QUANTIZED, *skip]
-        self._dropped = self._outdated_scales()
-        self._entries: dict[str, Entry] = {}  # By their names in the result.
+    Args:
+        skip: Patterns of modules to leave, beside the plan's own.
+        activations: "dynamic" or "none"; by default none, but for static scales that still hold.
+        survey: Adds to what the weights' names tell, and lists the linear layers that have no tensor.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        formats: Mapping[str, Format | None] | None,
+        skip: Sequence[str],
+        activations: str | None = None,
+        survey: Survey | None = None,
+    ) -> None:
+        _refuse_smoothing(checkpoint)
+        self._checkpoint, self._activations = checkpoint, activations
+        self._entries: dict[str, Entry] = {}  # By their names in an unquantized checkpoint.
         for entry in checkpoint.entries.values():
             name = entry.dense_name if isinstance(entry, Packed) and entry.dense_name else entry.name
             if (other := self._entries.setdefault(name, entry)) is not entry:
                 raise entry.stored.error(f"and {other.stored.name!r} would both be written as {name!r}")
+        described = {name: _as_dense(entry) for name, entry in self._entries.items()}
+        weights, self._tied = list(weights_by_name(described, checkpoint.config)), list[str]()
+        if survey and formats:
+            weights, self._tied = survey(checkpoint, weights)
+        for option, patterns in (("--skip", skip), ("--format", [each for each in formats or () if each != "*"])):
+            if unmatched := [each for each in patterns if not matches_any(each, weights)]:
+                raise ValueError(
+                    f"{option} {unmatched[0]!r} matches no module; give whole parts of one dotted name, or a glob"
+                )
+        self._is_dequantizing = formats is None
+        choices = {**dict.fromkeys(skip), **{key: each for key, each in (formats or {}).items() if key not in skip}}
+        self.plan = make_plan(weights, choices, for_files=True)
+        if activations == "dynamic" and not any(map(dynamic_act_format, self.plan.formats.values())):
+            raise ValueError(
+                "--activations dynamic needs FP8 or MX weights; NVFP4 activations need a calibrated scale, "
+                "so leave the option out"
+            )
+        self._dropped = self._outdated_scales()
         for name in self._dropped:
             del self._entries[name]
-        for pattern in skip:
-            if not any(is_skipped(name.removesuffix(".weight"), pattern) for name in self._entries):
-                raise ValueError(
-                    f"--skip {pattern!r} matches no module; give whole parts of one dotted name, or a glob"
-                )
         self._files = {part.path for entry in checkpoint.entries.values() for part in entry.parts}
         self._companions = companions_of(checkpoint.folder)
 
@@ -102,70 +134,59 @@ class Conversion:
         written: dict[str, int] = {}
         with staging.staged(folder, prepare) as stage:
             self._copy_companions(stage)
-            # Shards as large as the source's.
-            write(
-                self._tensors(written, advance),
-                stage,
-                dialect,
-                self._config(),
-                min(max(sizes, default=0), _LARGEST_SHARD),
-            )
+            tensors = self._tensors(written, advance)
+            shard_bytes = min(max(sizes, default=0), _LARGEST_SHARD)  # As large as the source's.
+            objections = write(tensors, stage, dialect, self._config(), shard_bytes)
             size = sum(file.stat().st_size for file in stage.glob("*.safetensors"))
-        reasons = {name: self._why_wide(name, entry) for name, entry in self._entries.items()}
         wide = [
-            Wide(name, written[name], reason)
-            for name, reason in reasons.items()
-            if self._target and reason and len(self._entries[name].shape) > 1
+            Wide(name, written.get(name, step.nbytes), step.reason)
+            for name, step in self.plan.items()
+            if step.reason and name in self._entries and not self._is_dequantizing
         ]
-        quantized = sum(reason is None for reason in reasons.values())
         removed = [name for name in stale if name not in self._companions]
-        return Summary(len(reasons), quantized, sum(sizes), size, wide, self._dropped, unread, removed)
+        counts = len(self._entries), len(self.plan.formats)
+        return Summary(*counts, sum(sizes), size, wide, self._dropped, unread, removed, objections)
 
     def _tensors(self, written: dict[str, int], advance: Callable[[int], None]) -> LazyMapping[Tensor]:
-        # Requantizing starts from the exact values.
-        dtype = F32 if self._target else BF16
-        dense = LazyMapping(self._entries, lambda name: self._checkpoint.dense(self._entries[name].name, dtype)[1])
-        tensors = quantize_weights(dense, self._target, skip=self._skip) if self._target else dense
+        unread = set(self._entries)
 
-        def converted(name: str) -> Tensor:
+        def dense(name: str) -> Tensor:
             if _MALLOC_TRIM:  # glibc keeps the gaps that freed tensors leave, so the peak would creep up.
                 _MALLOC_TRIM(ctypes.c_size_t(0))
-            entry, value = self._entries[name], tensors[name]
-            if not isinstance(value, QArray) and (
-                entry.format or (not self._target and value.ndim > 1 and value.dtype.kind == "f")
-            ):
+            entry, is_quantized = self._entries[name], name in self.plan and self.plan[name].format
+            # Requantizing starts from the exact values.
+            value = self._checkpoint.dense(entry.name, F32 if is_quantized else BF16)[1]
+            if self._is_dequantizing and value.ndim > 1 and value.dtype.kind == "f":
                 value = np.asarray(value).astype(BF16)
-            written[name] = value.nbytes
-            advance(entry.nbytes)
+            if name in unread:
+                unread.remove(name)
+                written[name] = value.nbytes
+                advance(entry.nbytes)
             return value
 
-        return LazyMapping(self._entries, converted)
-
-    def _why_wide(self, name: str, entry: Entry) -> str | None:
-        if self._target is None:
-            return "bf16 was asked for"
-        return why_wide(name, entry.shape, F32 if entry.format else entry.dtype, self._target, self._skip)
+        stacks = self._checkpoint.notes.stacks
+        if self._is_dequantizing:
+            return with_stacks_joined(LazyMapping(self._entries, dense), stacks)
+        tensors = LazyMapping(self._entries, dense, Notes(stacks=stacks, wide=self._tied))
+        return apply_plan(self.plan, tensors, dynamic_act_format if self._activations == "dynamic" else lambda _: None)
 
     def _outdated_scales(self) -> list[str]:
         """The static scales that would mean nothing, or something else, beside the new weights."""
-        entries, target = self._checkpoint.entries, self._target
+        entries, formats = self._checkpoint.entries, self.plan.formats
         if not self._checkpoint.formats:
             return []
-        last_parts = INPUT_SCALES if target else (*INPUT_SCALES, *CACHE_SCALES)
+        last_parts = (*INPUT_SCALES, *CACHE_SCALES) if self._is_dequantizing else INPUT_SCALES
         scales = [name for name in entries if name.rpartition(".")[2] in last_parts]
         # Input scales hold for the format that they were calibrated with, and serve only if every layer has one.
-        needed = {
-            name.removesuffix("weight") + "input_scale"
-            for name, entry in entries.items()
-            if not self._why_wide(name, entry)
-        }
-        stored_as = target and format_with(target.element, target.block, target.scale_dtype)
-        kept = needed if self._checkpoint.formats == (stored_as,) and needed <= entries.keys() else set()
+        needed = {name.removesuffix("weight") + "input_scale" for name in formats}
+        stored_as = {format_with(each.element, each.block, each.scale_dtype) for each in formats.values()}
+        still_hold = len(stored_as) == 1 and set(self._checkpoint.formats) == stored_as and needed <= entries.keys()
+        kept = needed if still_hold and self._activations is None else set()
         return [name for name in scales if name not in kept]
 
     def _config(self) -> Json:
         config = self._checkpoint.config
-        if self._target:
+        if not self._is_dequantizing:
             return config
         return without_quantization(config) | {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
 
@@ -178,11 +199,13 @@ class Conversion:
                 (stage / name).write_text(json_text(params_without_quantization(read_json(file))), encoding="utf-8")
 
 
-def _refuse_unfit_models(checkpoint: Checkpoint, target: Format | None) -> None:
-    if target and checkpoint.config.get("model_type") in _TRANSPOSED_MODELS:
-        raise CheckpointError(
-            f"{checkpoint.folder / CONFIG}: this model stores its weights as [in, out], which no dialect can hold"
-        )
+def _as_dense(entry: Entry) -> jax.ShapeDtypeStruct:
+    is_transposed = isinstance(entry, Packed) and entry.dense_is_transposed
+    shape = (*entry.shape[:-2], *entry.shape[:-3:-1]) if is_transposed else entry.shape
+    return jax.ShapeDtypeStruct(shape, BF16 if entry.format else entry.dtype)
+
+
+def _refuse_smoothing(checkpoint: Checkpoint) -> None:
     if smoothing := next((name for name in checkpoint if name.endswith(".pre_quant_scale")), None):
         raise CheckpointError(
             f"{checkpoint.folder}: {smoothing!r} rescales a layer's input, which the converted model would not do"

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +19,14 @@ Tensor = jax.Array | np.ndarray | QArray
 
 BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _SMALLEST_DIVISOR = 2.0**-127  # Its reciprocal is finite.
+
+
+class Scheme(NamedTuple):
+    """How a module is quantized: its weight, whether its input has a static scale, and that input's format."""
+
+    format: Format
+    is_static: bool
+    act_format: Format | None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,6 +30,7 @@ def load_experts(
     variant: str | ExpertVariant | None = None,
     act_format: str | Format | None = None,
     sharding: NamedSharding | None = None,
+    shared: bool = True,
 ) -> Experts:
     """Reads one expert layer, with the `shared_experts` beside it if there are any. Its weights stay packed.
 
@@ -40,17 +41,16 @@ def load_experts(
             "swiglu" for any other whose config agrees with that.
         act_format: As for `Experts`.
         sharding: That of the gate, [E, I, H], with H whole. The rest follows it, and each process reads only its own.
+        shared: False reads the routed experts alone.
     """
     fused = checkpoint.entries.get(f"{module}.gate_up_proj.weight")
     if isinstance(fused, Packed) and fused.has_halves and checkpoint.config.get("model_type") != "gpt_oss":
         resolved = with_act_format(variant or _default_variant(checkpoint), act_format)
-        return _halved(checkpoint, module, fused, resolved, sharding)
+        return _halved(checkpoint, module, fused, resolved, sharding, shared)
     for names in _INTERLEAVED:
         if f"{module}.{names[0]}.weight" in checkpoint:
-            gpt_oss = VARIANTS["gpt_oss"]._replace(
-                limit=checkpoint.config.get("swiglu_limit", VARIANTS["gpt_oss"].limit)
-            )
-            return _interleaved(checkpoint, module, names, with_act_format(variant or gpt_oss, act_format), sharding)
+            resolved = with_act_format(variant or _gpt_oss_variant(checkpoint), act_format)
+            return _interleaved(checkpoint, module, names, resolved, sharding)
     projections = next((names for names in _SEPARATE if f"{module}.0.{names[0]}.weight" in checkpoint), None)
     if projections is None:
         wanted = [f"{names[0]}.weight" for names in _INTERLEAVED] + [f"0.{names[0]}.weight" for names in _SEPARATE]
@@ -61,8 +61,8 @@ def load_experts(
     )
     count = 1 + max(int(number) for number in numbers if number.isdecimal())
     modules = [f"{module}.{number}" for number in range(min(count, len(checkpoint)))]
-    shared = _shared(checkpoint, module, projections, resolved, sharding)
-    return _separate(checkpoint, modules, "e", projections, resolved, sharding, shared)
+    beside = _shared(checkpoint, module, projections, resolved, sharding) if shared else None
+    return _separate(checkpoint, modules, "e", projections, resolved, sharding, beside)
 
 
 def _separate(
@@ -102,7 +102,12 @@ def _shared(
 
 
 def _halved(
-    checkpoint: Checkpoint, module: str, gate_up: Packed, variant: ExpertVariant, sharding: NamedSharding | None
+    checkpoint: Checkpoint,
+    module: str,
+    gate_up: Packed,
+    variant: ExpertVariant,
+    sharding: NamedSharding | None,
+    shared: bool,
 ) -> Experts:
     """The gate's rows come first."""
     if f"{module}.gate_up_proj_bias" in checkpoint:
@@ -112,11 +117,17 @@ def _halved(
         )
     gate, up = (placement.read(half, _follow(sharding, "eih")) for half in gate_up.halves())
     down = placement.read(_entry(checkpoint, f"{module}.down_proj.weight"), _follow(sharding, "ehi"))
-    shared = _shared(checkpoint, module, _SEPARATE[1], variant, sharding)
-    return Experts(gate, up, down, variant=variant, shared=shared)
+    beside = _shared(checkpoint, module, _SEPARATE[1], variant, sharding) if shared else None
+    return Experts(gate, up, down, variant=variant, shared=beside)
 
 
-def _default_variant(checkpoint: Checkpoint) -> str:
+def _gpt_oss_variant(checkpoint: Checkpoint) -> ExpertVariant:
+    return VARIANTS["gpt_oss"]._replace(limit=checkpoint.config.get("swiglu_limit", VARIANTS["gpt_oss"].limit))
+
+
+def _default_variant(checkpoint: Checkpoint) -> str | ExpertVariant:
+    if checkpoint.config.get("model_type") == "gpt_oss":
+        return _gpt_oss_variant(checkpoint)
     if get_format("fp8_32x32") in checkpoint.formats:
         return "deepseek_v41"
     text_config = checkpoint.config.get("text_config")

@@ -1,7 +1,8 @@
-"""Projections that engines fuse into one product. They keep a single NVFP4 global scale for it, so files must too."""
+"""Engines keep a single NVFP4 global scale for the projections that they fuse, so files must too."""
 
 import dataclasses
-from collections.abc import Container, Mapping
+import warnings
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,19 +10,12 @@ import numpy as np
 from jaxq.formats.dtypes import F32
 from jaxq.formats.qarray import QArray
 
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"))
+# With others, a warning will do: files have been written in which those differ.
+_REFUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3", "q_a_proj", "kv_a_proj_with_mqa")
 
 
-def fused_with(name: str, names: Container[str]) -> list[str]:
-    """The weights among `names` that are fused with this tensor, itself included."""
-    projection = name.removesuffix(".weight").rpartition(".")[2]
-    parent = name.removesuffix(f"{projection}.weight")
-    group = next((each for each in _FUSED if projection in each and parent != name), ())
-    return [each for each in (f"{parent}{member}.weight" for member in group) if each in names] or [name]
-
-
-def share_global_scale(weights: Mapping[str, QArray]) -> dict[str, QArray]:
-    """The same values under one global scale. Raises unless the block scales can take up the difference exactly."""
+def share_global_scale(weights: Mapping[str, QArray], *, is_trained: bool) -> dict[str, QArray]:
+    """The same values under one global scale, if the block scales can take up the difference exactly."""
     factors = {
         name: np.float32(1 if q.global_scale is None else np.asarray(q.global_scale)) for name, q in weights.items()
     }
@@ -35,6 +29,13 @@ def share_global_scale(weights: Mapping[str, QArray]) -> dict[str, QArray]:
                 name: dataclasses.replace(q, scales=jnp.asarray(scales[name]), global_scale=jnp.asarray(shared))
                 for name, q in weights.items()
             }
+    if is_trained or next(iter(weights)).split(".")[-2] not in _REFUSED:
+        warnings.warn(
+            "some NVFP4 projections that engines fuse have different global scales; jaxq reads them right, "
+            "but vLLM and SGLang keep only one",
+            stacklevel=1,  # So that it is said once.
+        )
+        return dict(weights)
     raise ValueError(
         f"{', '.join(weights)} have different global scales, but engines fuse them and keep only one; "
         "quantize them with jaxq.quantize_weights, or with the same scale="

@@ -5,10 +5,11 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxq.checkpoint.config import read_quantization
+from jaxq.checkpoint import notes
+from jaxq.checkpoint.config import Quantization, read_quantization
 from jaxq.checkpoint.decoding import decode, refuse_unreadable
 from jaxq.checkpoint.dialects import WRITERS
-from jaxq.checkpoint.entries import Entry
+from jaxq.checkpoint.entries import Entry, Packed
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.location import CONFIG, Json, entry_point, json_text, read_json_if_present, resolve_source
 from jaxq.checkpoint.shards import Shards
@@ -23,6 +24,7 @@ class Opened(NamedTuple):
     dialect: str | None
     entries: dict[str, Entry]
     doubts: dict[str, str]
+    notes: notes.Notes
 
 
 def open_checkpoint(path: Path, *, is_shared: bool = False) -> Opened:
@@ -42,7 +44,19 @@ def open_checkpoint(path: Path, *, is_shared: bool = False) -> Opened:
     for name, doubt in doubts.items():
         if quantization.method not in (None, *WRITERS) or not _is_as_saved(entries[name], folder / CONFIG, config):
             raise CheckpointError(doubt)
-    return Opened(folder, config, quantization.method, entries, doubts)
+    model_notes = _read_notes(quantization, entries)
+    for name in (f"{module}.weight" for module in model_notes.transposed):
+        if isinstance(entry := entries.get(name), Packed):
+            entries[name] = dataclasses.replace(entry, dense_is_transposed=True)
+    return Opened(folder, config, quantization.method, entries, doubts, model_notes)
+
+
+def _read_notes(quantization: Quantization, entries: dict[str, Entry]) -> notes.Notes:
+    quantized = [name.removesuffix(".weight") for name, entry in entries.items() if entry.format]
+    try:
+        return notes.from_json(quantization.settings.get(notes.KEY, {}), quantized)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{quantization.source} has a malformed {notes.KEY!r} section: {error}") from error
 
 
 def _version(path: Path) -> tuple[int, int] | None:

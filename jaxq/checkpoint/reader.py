@@ -18,6 +18,7 @@ from jaxq.checkpoint.entries import Entry, Packed, Tensor
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.hub import locate
 from jaxq.checkpoint.location import Json, read_json
+from jaxq.checkpoint.notes import Notes
 from jaxq.checkpoint.opening import open_checkpoint
 from jaxq.checkpoint.shards import Span
 from jaxq.formats.dtypes import BF16
@@ -64,9 +65,11 @@ class Checkpoint(Mapping[str, Tensor]):
         dialect: Its `quant_method`, or None if the config names none.
         entries: Each tensor's `shape`, `dtype`, `format` and `nbytes`, known without reading it.
         formats: Those of its quantized weights.
+        notes: What jaxq noted in its config.
     """
 
     _doubts: Mapping[str, str] = MappingProxyType({})  # Release 0.1 pickled none.
+    notes = Notes()
 
     def __init__(self, path: Path, shardings: Mapping[str, NamedSharding] | None = None, *, mmap: bool = False) -> None:
         opened = open_checkpoint(path, is_shared=mmap)
@@ -74,6 +77,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.config = opened.config
         self.dialect = opened.dialect
         self.entries = opened.entries
+        self.notes = opened.notes
         self._doubts = opened.doubts
         if self._doubts:
             warnings.warn(next(iter(self._doubts.values())), stacklevel=3)

@@ -1,9 +1,9 @@
 """`jaxq convert`: quantizes or dequantizes a checkpoint, a tensor at a time."""
 
 import json
-import re
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import jax
 import typer
@@ -14,6 +14,9 @@ from jaxq.checkpoint.dialects import WRITERS
 from jaxq.checkpoint.location import resolve
 from jaxq.cli.console import UsageError, output, parse_format, printable, progress_bar, table
 from jaxq.cli.options import AsJson, Revision, Token
+from jaxq.plan import Weight
+from jaxq.plan.decisions import size
+from jaxq.plan.patterns import family
 
 
 def convert(
@@ -21,7 +24,12 @@ def convert(
         str, typer.Argument(metavar="SRC", help="A safetensors file, a folder, or a model's name on the Hub.")
     ],
     destination: Annotated[Path, typer.Argument(metavar="DST", help="The folder to write.")],
-    format: Annotated[str, typer.Option(help="A format such as fp8_row or nvfp4, or bf16 to dequantize.")],
+    format: Annotated[
+        str,
+        typer.Option(
+            help="A format such as fp8_row or nvfp4; down_proj=fp8_row,nvfp4 for a mixture; bf16 to dequantize."
+        ),
+    ],
     dialect: Annotated[str, typer.Option(help=f"One of: {', '.join(WRITERS)}.")] = "compressed-tensors",
     skip: Annotated[
         list[str] | None, typer.Option(help="A module to leave unquantized, beside embeddings, heads and routers.")
@@ -30,20 +38,32 @@ def convert(
     revision: Revision = None,
     token: Token = None,
     as_json: AsJson = False,
+    activations: Annotated[
+        Literal["dynamic", "none"] | None,
+        typer.Option(help="Whether engines quantize each layer's input too, as W8A8. By default they do not."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
 ) -> None:
     """Write a checkpoint in another format, with its config and tokenizer."""
-    target = None if format == "bf16" else parse_format(format)
+    formats = None if format == "bf16" else _parse_formats(format)
     if dialect not in WRITERS:
         raise UsageError(f"unknown dialect {dialect!r}; use one of: {', '.join(WRITERS)}")
-    if target and (objection := WRITERS[dialect].objection(target, (0, 0))):
-        raise UsageError(f"cannot write {format}: the {dialect} dialect {objection}; see --dialect")
+    for each in filter(None, (formats or {}).values()):
+        if objection := WRITERS[dialect].objection(each, (0, 0)):
+            raise UsageError(f"cannot write {each.name}: the {dialect} dialect {objection}; see --dialect")
+    if activations == "none" and dialect == "fp8":
+        raise UsageError("the fp8 dialect always declares activations; leave out --activations none, or --dialect")
     # Each result is awaited anyway, and each of the threads would keep the memory that it has freed.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     folder = resolve(destination)
-    if not force:
+    if not (force or dry_run):
         Conversion.refuse_occupied(folder)  # Before a download.
     try:
-        conversion = Conversion(jaxq.load(source, revision=revision, token=token), target, skip or [])
+        checkpoint = jaxq.load(source, revision=revision, token=token)
+        conversion = Conversion(checkpoint, formats, skip or [], activations, _survey)
+        if dry_run:
+            _print_plan(conversion.plan, as_json)
+            return
         with progress_bar("Converting", conversion.bytes_to_read) as advance:
             summary = conversion.write(folder, dialect, replace=force, advance=advance)
     except (TypeError, ValueError) as error:
@@ -55,6 +75,15 @@ def convert(
         _print_summary(summary, destination, format)
 
 
+def _print_plan(plan: jaxq.plan.Plan, as_json: bool) -> None:
+    steps = [
+        {"name": name, "format": step.format and step.format.name, "bytes": step.nbytes, "reason": step.reason}
+        for name, step in plan.items()
+    ]
+    totals = {"bytes_before": plan.bytes_before, "bytes_after": plan.bytes_after}
+    print(json.dumps({**totals, "weights": steps}, indent=2) if as_json else plan)
+
+
 def _print_summary(summary: Summary, destination: Path, format: str) -> None:
     kept = (
         f"{summary.tensors} tensors, none quantized"
@@ -63,32 +92,40 @@ def _print_summary(summary: Summary, destination: Path, format: str) -> None:
     )
     lines = [
         f"Wrote {destination}: {kept}.",
-        f"Size: {_size(summary.bytes_before)} before, {_size(summary.bytes_after)} after.",
+        f"Size: {size(summary.bytes_before)} before, {size(summary.bytes_after)} after.",
     ]
     for heading, names in (
         ("Left out, as scales of the source's own scheme", summary.dropped),
         ("Not read, as no part of the source's checkpoint", summary.unread_files),
         ("Removed, as the replaced model's", summary.removed_files),
     ):
-        lines += [f"{heading}: {', '.join(dict.fromkeys(map(_family, names)))}."] if names else []
+        lines += [f"{heading}: {', '.join(dict.fromkeys(map(family, names)))}."] if names else []
     for line in lines:
         output.print(printable(line), soft_wrap=True)
 
     families: dict[tuple[str, str], list[int]] = {}
     for name, nbytes, reason in summary.wide:
-        families.setdefault((_family(name), reason), []).append(nbytes)
+        families.setdefault((family(name), reason), []).append(nbytes)
     wide = table(["left wide", "why"], ["tensors", "size"])
-    for (family, reason), sizes in sorted(families.items(), key=lambda each: -sum(each[1])):
-        wide.add_row(printable(family), printable(reason), str(len(sizes)), _size(sum(sizes)))
+    for (name, reason), sizes in sorted(families.items(), key=lambda each: -sum(each[1])):
+        wide.add_row(printable(name), printable(reason), str(len(sizes)), size(sum(sizes)))
     if families:
         output.print("", wide)
+    for objection in summary.objections:
+        output.print(printable(f"Note: {objection}."), soft_wrap=True)
 
 
-def _family(name: str) -> str:
-    """The same for every layer and expert."""
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+def _parse_formats(text: str) -> dict[str, jaxq.Format | None]:
+    formats: dict[str, jaxq.Format | None] = {}
+    for pattern, _, name in (each.strip().rpartition("=") for each in text.split(",")):
+        formats.setdefault(pattern or "*", None if name == "none" else parse_format(name))
+    return formats
 
 
-def _size(nbytes: int) -> str:
-    unit, name = next(each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= each[0] or each[0] == 1e3)
-    return f"{nbytes / unit:.1f} {name}"
+def _survey(checkpoint: jaxq.Checkpoint, weights: list[Weight]) -> tuple[list[Weight], list[str]]:
+    """transformers knows more than names tell, where it is installed."""
+    if "model_type" not in checkpoint.config or not (find_spec("torch") and find_spec("transformers")):
+        return weights, []
+    from torch_bridge.huggingface.survey import survey_files  # Slow to import.
+
+    return survey_files(checkpoint, weights)

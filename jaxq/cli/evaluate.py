@@ -87,12 +87,12 @@ def _parse(name: str) -> jaxq.Format | None:
         raise UsageError(f"{error}; eval also takes {_ROTATED}") from error
 
 
-def _shapes(checkpoint: jaxq.Checkpoint) -> dict[str, tuple[int, ...]]:
-    """Of the layers' weights. A tied head may or may not be stored."""
+def _shapes(checkpoint: jaxq.Checkpoint) -> dict[str, list[int]]:
+    """Of the layers' weights. A tied head may or may not be stored, and a conversion may transpose or part others."""
     return {
-        name: entry.shape
+        name: sorted(entry.shape)
         for name, entry in checkpoint.entries.items()
-        if name.endswith(".weight") and name != "lm_head.weight"
+        if name.endswith(".weight") and name != "lm_head.weight" and "experts." not in name and len(entry.shape) < 3
     }
 
 

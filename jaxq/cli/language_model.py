@@ -12,7 +12,10 @@ def load(checkpoint: jaxq.Checkpoint) -> transformers.PreTrainedModel:
     """In f32, and on the GPU if both frameworks have one."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device=_device())
+    model = torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device=_device())
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise UsageError(f"{checkpoint.folder} holds a {type(model).__name__}, which is not a causal language model")
+    return model
 
 
 def windows(

@@ -52,12 +52,11 @@ def as_stored(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, unquantized_n
 def in_format(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, name: str, format: jaxq.Format | None) -> Candidate:
     """A quantized copy, or without a format a rotated one. In its size, what is not quantized counts as stored."""
     sharing_parameters = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
     try:
         if format is None:
-            quantized = torch_bridge.rotate_model(sharing_parameters, skip=head)
+            quantized = torch_bridge.rotate_model(sharing_parameters)
         else:
-            quantized = torch_bridge.quantize_model(sharing_parameters, format, skip=head)
+            quantized = torch_bridge.quantize_model(sharing_parameters, format)
     except RuntimeError as error:
         raise UsageError(str(error)) from error
     itemsize = max(checkpoint.entries.values(), key=lambda entry: entry.nbytes).dtype.itemsize
@@ -111,6 +110,13 @@ def _weight_errors(model: PreTrainedModel, quantized: PreTrainedModel) -> tuple[
             weight = torch_bridge.linear_weight(model.get_submodule(name))
             assert weight is not None
             powers[name] = torch.stack([weight.square().sum(), (layer.weight - weight).square().sum()]).double()
+        elif isinstance(layer, torch_bridge.PackedExperts):
+            original = model.get_submodule(name)
+            for (own, stack), rounded in zip(original.named_parameters(), layer.decoded().parameters(), strict=True):
+                if stack.ndim == 3:
+                    powers[f"{name}.{own}"] = torch.stack(
+                        [stack.square().sum(), (rounded - stack).square().sum()]
+                    ).double()
 
     if not powers:
         return math.nan, ()

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Hashable, Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 from flax import nnx
 
 from jaxq import training
+from jaxq.checkpoint.notes import Notes
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
-from jaxq.names import is_skipped
 from jaxq.nnx.layers import Linear, PackedLinear, RotatedLinear, is_convertible, of_each_kernel
 from jaxq.ops.quantize import quantize
+from jaxq.plan import Formats, Weight, make_plan
 from jaxq.training import Recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -27,7 +28,8 @@ def train_model(model: Model, recipe: str | Recipe, *, skip: Iterable[str] = ("l
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
         seed: For stochastic rounding.
     """
-    recipe, layers = training.get_recipe(recipe), _layers(model, skip)
+    recipe = training.get_recipe(recipe)
+    layers = {name: layer for name, (layer, _) in _layers(model, recipe.weight, skip).items()}
     for name, layer in layers.items():
         if layer.kernel.ndim > 2 and (recipe.history or recipe.stochastic):
             raise ValueError(f"{name} is a stack of layers, which cannot share one state or key; use another recipe")
@@ -44,20 +46,21 @@ def advance(model: nnx.Module) -> None:
 
 
 def quantize_model(
-    model: Model, format: str | Format, *, act_format: str | Format | None = None, skip: Iterable[str] = ("lm_head",)
+    model: Model, format: Formats, *, act_format: str | Format | None = None, skip: Iterable[str] = ("lm_head",)
 ) -> Model:
     """Makes each linear layer a `PackedLinear`, in place, and returns the model. On an error nothing changes.
 
     A layer that was trained in this format keeps the weight that it was trained with. `skip` is `train_model`'s.
+    `format` may be a mapping from patterns to formats or None, in which the first match wins.
     """
-    format, act_format = get_format(format), None if act_format is None else get_format(act_format)
+    act_format = None if act_format is None else get_format(act_format)
 
-    def packed(layer: nnx.Linear) -> PackedLinear:
+    def packed(layer: nnx.Linear, format: Format) -> PackedLinear:
         if isinstance(layer, Linear) and layer.recipe.weight == format:
             return PackedLinear(layer, layer.quantized_weight(), act_format)
         return PackedLinear(layer, of_each_kernel(functools.partial(quantize, format=format), layer), act_format)
 
-    for layer, replacement in [(layer, packed(layer)) for layer in _layers(model, skip).values()]:
+    for layer, replacement in [(layer, packed(layer, own)) for layer, own in _layers(model, format, skip).values()]:
         # So that whatever refers to the layer sees the new one.
         layer.__class__ = PackedLinear  # type: ignore[assignment]
         vars(layer).clear()
@@ -78,19 +81,28 @@ def export(model: nnx.Module) -> dict[str, jax.Array | QArray]:
     for path, each in nnx.iter_graph(model):
         if isinstance(each, RotatedLinear):
             tensors |= {(*path, field): part for field, part in each.quantized_weight()._asdict().items()}
-    return {_name(path): value for path, value in tensors.items()}
-
-
-def _layers(model: nnx.Module, skip: Iterable[str]) -> dict[str, nnx.Linear]:
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    layers = {
-        _name(path): each
-        for path, each in nnx.iter_graph(model)
-        if is_convertible(each) and not is_skipped(_name(path), patterns)
+    act_formats = {
+        _name(path): format
+        for path, each in layers.items()
+        if (format := each.recipe.activation if isinstance(each, Linear) else each.act_format)
     }
-    if not layers:
+    return Notes(act_formats, is_trained=True).on({_name(path): value for path, value in tensors.items()})
+
+
+def _layers(model: nnx.Module, format: Formats, skip: Iterable[str]) -> dict[str, tuple[nnx.Linear, Format]]:
+    """Those that the plan converts. It always gets a `skip`: NNX has no hook by which an older state could load."""
+    modules = {_name(path): each for path, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)}
+    weights = [
+        Weight(name, each.kernel.shape, each.kernel.dtype.itemsize, is_product=True, is_transposed=True)
+        if is_convertible(each)
+        else Weight(name, (), 0)
+        for name, each in modules.items()
+    ]
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    formats = make_plan(weights, format, skip=patterns).formats
+    if not formats:
         raise ValueError(f"{type(model).__name__} holds no nnx.Linear to convert outside skip={patterns}")
-    return layers
+    return {name: (cast(nnx.Linear, modules[name]), each) for name, each in formats.items()}
 
 
 def _name(path: tuple[Hashable, ...]) -> str:

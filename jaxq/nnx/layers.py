@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +114,7 @@ class RotatedLinear(nnx.Module):
         return RotatedArray(self.codes[...], self.norms[...], self.permutation[...], self.signs[...])
 
 
-def is_convertible(module: object) -> bool:
+def is_convertible(module: object) -> TypeGuard[nnx.Linear]:
     return type(module) in (nnx.Linear, Linear)
 
 

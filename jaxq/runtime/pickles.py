@@ -9,6 +9,7 @@ from types import ModuleType
 
 # Each module that a release's pickles may name, and the one that took over its job. Rows are only ever added.
 MOVED = {
+    "jaxq.names": "jaxq.plan.patterns",
     "jaxq.ops.act_qdq": "jaxq.ops.deepseek.api",
     "jaxq.ops.amax": "jaxq.ops.quantize.api",
     "jaxq.ops.batched_linear": "jaxq.ops.matmul.api",
@@ -32,7 +33,7 @@ MOVED = {
     "torch_bridge.experts": "torch_bridge.nn.experts",
     "torch_bridge.layers": "torch_bridge.nn.linear",
     "torch_bridge.loading": "torch_bridge.huggingface.loading",
-    "torch_bridge.models": "torch_bridge.nn.conversion",
+    "torch_bridge.models": "torch_bridge.conversion",
     "torch_bridge.qtensor": "torch_bridge.runtime.qtensor",
     "torch_bridge.rotated": "torch_bridge.nn.rotated",
     "torch_bridge.training": "torch_bridge.nn.training",

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import jaxq
 import torch_bridge
 from tests.bridge.support import assert_same, randn
 
@@ -40,8 +41,15 @@ def test_a_layer_compiles_and_keeps_its_state(device):
     assert_same(torch.compile(experts, fullgraph=True, backend="eager")(*inputs), want)
     with pytest.raises(RuntimeError, match="were saved as"):
         layer(device, "mxfp8")[0].load_state_dict(experts.state_dict())
-    with pytest.raises(RuntimeError, match="'gate_up' is packed outside a linear layer"):
-        torch_bridge.export(experts)
+    with pytest.raises(RuntimeError, match="'0' is packed outside a linear layer"):
+        torch_bridge.export(torch.nn.Sequential(experts.down))
+
+
+def test_an_exported_layer_loads_again(tmp_path):
+    experts = layer("cpu")[0]
+    jaxq.save(torch_bridge.export(torch.nn.ModuleDict({"experts": experts})), tmp_path)
+    loaded = torch_bridge.Experts.from_jax(jaxq.load_experts(jaxq.load(tmp_path), "experts"))
+    torch.testing.assert_close(loaded.state_dict(), experts.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

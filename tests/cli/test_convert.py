@@ -188,7 +188,7 @@ def test_what_happens_to_the_destination_meanwhile(race, jaxq_command, source, t
         link.symlink_to(source)
         if race == "fills the folder":
             jaxq.save({"theirs": F32(1)}, out)
-        write(*arguments)
+        return write(*arguments)
 
     monkeypatch.setattr(converter, "write", racing)
     _, _, errors = jaxq_command("convert", source, link, "--format", "fp8")

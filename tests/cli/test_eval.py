@@ -116,4 +116,3 @@ def test_a_quantized_checkpoint_against_its_original(jaxq_command, tiny_model, t
     assert [each["format"] for each in unchanged["results"]] == ["original", "unquantized"]
     assert "not the original" in jaxq_command("eval", converted, "--reference", tiny_model)[2]
     assert "as it is stored" in jaxq_command("eval", converted, "--formats", "fp8")[2]
-    assert "[in, out]" in jaxq_command("convert", tiny_model, tmp_path / "gpt2", "--format", "fp8")[2]

@@ -4,6 +4,7 @@ import functools
 import pathlib
 import pickle
 import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,30 @@ def torch_objects():
     }
 
 
+def mixture_states():
+    """Each with its logits. `tests` must be on the path too."""
+    from tests.bridge.architectures import outputs, tiny
+
+    with tempfile.TemporaryDirectory() as folder:
+        tiny("afmoe").save_pretrained(folder)
+        wide = jaxq.load(folder)
+        jaxq.save(dict(jaxq.quantize_weights(wide, "fp8")), folder, config=wide.config)
+        models = {
+            "afmoe_loaded": torch_bridge.load_model(folder),
+            "afmoe_packed": torch_bridge.quantize_model(tiny("afmoe"), "nvfp4"),
+            "afmoe_trained": torch_bridge.train_model(tiny("afmoe"), "fp8_delayed"),
+        }
+    for each in (each for model in models.values() for each in model.parameters()):  # They are stored in bf16.
+        each.data.copy_(each.data.bfloat16())
+    return {
+        name: (
+            {key: each.bfloat16() if each.is_floating_point() else each for key, each in model.state_dict().items()},
+            outputs(model),
+        )
+        for name, model in models.items()
+    }
+
+
 def functions_of(*modules):
     """A model may hold one as an attribute."""
     named = {(module.__name__, name): getattr(module, name) for module in modules for name in module.__all__}
@@ -75,4 +100,5 @@ if __name__ == "__main__":
     (folder / "jax.pickle").write_bytes(pickle.dumps(jax_objects()))
     (folder / "nnx.pickle").write_bytes(pickle.dumps(nnx_objects()))
     torch.save(torch_objects(), folder / "torch.pt")
+    torch.save(mixture_states(), folder / "mixture.pt")
     torch.save(torch_bridge.quantize_rotated(torch.eye(32)), folder / "rotated.pt")

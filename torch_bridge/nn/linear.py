@@ -1,17 +1,23 @@
 """A linear layer whose weight stays packed."""
 
+import functools
+import logging
+
 import torch
 from torch import nn
 
 import jaxq
 from torch_bridge import ops
+from torch_bridge.nn import offloading
+from torch_bridge.nn.bits import KeepsBits, follow_assigned_state
+from torch_bridge.nn.decoded import DecodedWeight
 from torch_bridge.runtime.dtypes import to_torch_dtype
 from torch_bridge.runtime.qtensor import QTensor
 
 _INTEGERS = {1: torch.uint8, 4: torch.int32}
 
 
-class PackedWeight(nn.Module):
+class PackedWeight(KeepsBits):
     """A QTensor's parts as buffers. They are viewed as integers, so that `model.half()` leaves them alone."""
 
     codes: torch.Tensor
@@ -35,10 +41,12 @@ class PackedWeight(nn.Module):
         )
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(KeepsBits, nn.Linear):
     """Stands in for an `nn.Linear`. Gradients reach its input and its bias."""
 
+    bias: nn.Parameter
     act_scale: torch.Tensor | None
+    was_conv1d = False
     _dtype_witness: torch.Tensor
 
     def __init__(
@@ -49,17 +57,43 @@ class QuantizedLinear(nn.Module):
         act_format: jaxq.Format | None = None,
         act_scale: torch.Tensor | None = None,
     ) -> None:
-        super().__init__()
-        self.packed, self.bias, self.act_format = packed, bias, act_format
+        nn.Module.__init__(self)  # `nn.Linear` would make a weight.
+        self.packed, self.act_format = packed, act_format
+        self.register_parameter("bias", bias)
         self.out_features, self.in_features = packed().shape
         self.register_buffer("act_scale", None if act_scale is None else act_scale.view(torch.int32).clone())
         self.register_buffer("_dtype_witness", packed.codes.new_empty(0, dtype=dtype), persistent=False)
         self.register_load_state_dict_pre_hook(refuse_other_encodings)
+        self.register_load_state_dict_post_hook(follow_assigned_state)
 
     @property
-    def weight(self) -> torch.Tensor:
-        """Decoded anew in the model's type, for code that reads a layer's weight without calling it."""
-        return ops.dequantize(self.packed(), self._dtype_witness.dtype)
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """In the model's type, decoded only if its values are used. A write to it makes the layer an `nn.Linear`."""
+        q, witness = self.packed(), self._dtype_witness
+        if torch.compiler.is_compiling():
+            return ops.dequantize(q, witness.dtype)
+        if q.codes.is_meta and not offloading.is_offloaded(self):
+            return witness.new_empty(q.shape)
+        packed, widen = self.packed, self._widen
+
+        def decode() -> torch.Tensor:
+            with offloading.onloaded(self):
+                return ops.dequantize(packed(), witness.dtype)
+
+        return DecodedWeight.of(witness, q.shape, decode, widen)
+
+    def reset_parameters(self) -> None:
+        """It stays as it is, since only loading can fill a packed weight."""
+
+    def unpacked(self) -> nn.Module:
+        """The layer that it stands in for, to load a state into."""
+        with torch.device("meta"):
+            layer: nn.Module = nn.Linear(self.in_features, self.out_features, self.bias is not None)
+            if self.was_conv1d:
+                from transformers.pytorch_utils import Conv1D
+
+                layer = Conv1D(self.out_features, self.in_features)
+        return layer.to(self._dtype_witness.dtype).to_empty(device=self._dtype_witness.device)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         act_scale = None if self.act_scale is None else self.act_scale.view(torch.float32)
@@ -68,6 +102,28 @@ class QuantizedLinear(nn.Module):
     def extra_repr(self) -> str:
         formats = self.packed.format.name + ("" if self.act_format is None else f", act_format={self.act_format.name}")
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, format={formats}"
+
+    def _widen(self, values: torch.Tensor) -> None:
+        """Rounding them again would lose a small change, such as an adapter's."""
+        if offloading.is_offloaded(self):
+            raise RuntimeError("an offloaded packed weight cannot be written to; load the model without offloading")
+        if isinstance(self, QuantizedLinear):  # It is not, at a second write.
+            _say_once("a packed weight was written to, and is now wide; quantize_model packs it again")
+            del self.packed, self.act_format, self.act_scale, self._dtype_witness
+            self._load_state_dict_post_hooks.clear()
+            self.__class__ = nn.Linear  # type: ignore[assignment]
+            offloading.rebind(self)
+        self.register_parameter("weight", nn.Parameter(values, requires_grad=False))
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is [in, out]."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logging.getLogger("jaxq").warning(message)
 
 
 def _encoding(format: jaxq.Format) -> bytes:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from jaxq import RotatedArray
+from torch_bridge.nn.bits import KeepsBits, follow_assigned_state
 from torch_bridge.ops.rotated import dequantize_rotated, described, quantize_rotated, rotated_linear, rotation
 
 
-class RotatedLinear(nn.Module):
+class RotatedLinear(KeepsBits):
     """An RMSNorm, if it has a `norm_weight`, and then a linear layer, with weights and activations in 4 bits.
 
     Args:
@@ -50,6 +51,7 @@ class RotatedLinear(nn.Module):
             for each in (bias, norm_weight)
         )
         self.rms_eps = rms_eps
+        self.register_load_state_dict_post_hook(follow_assigned_state)
 
     def quantized_weight(self) -> RotatedArray:
         return RotatedArray(self.codes, self.norms.view(torch.float32), self.permutation, self.signs)

@@ -1,6 +1,9 @@
 """A linear layer that trains in a recipe."""
 
-from collections.abc import Sequence
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import numpy as np
@@ -8,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 import jaxq
+from torch_bridge.nn import offloading
+from torch_bridge.nn.bits import KeepsBits
+from torch_bridge.nn.linear import is_conv1d
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.typing import AutogradContext, PyTree
 from torch_bridge.runtime.wrapper import define_op
@@ -15,19 +21,15 @@ from torch_bridge.runtime.wrapper import define_op
 Recipe = jaxq.training.Recipe
 
 
-class TrainingLinear(nn.Module):
-    """Stands in for an `nn.Linear` or a transformers `Conv1D`, whose parameters it takes over.
+class Training(KeepsBits):
+    """All of a `TrainingLinear` but its base class."""
 
-    Under autocast the input is cast, and the weight is rounded from its own type.
-
-    Attributes:
-        scaling: None, or for a recipe with a history, its state. It is viewed as integers, so that `half()` spares it.
-    """
-
+    weight: nn.Parameter
+    bias: nn.Parameter | None
     scaling: Tensor | None
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, recipe: Recipe, is_transposed: bool) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # The base class would make parameters of its own.
         self.weight, self.bias, self.recipe, self.is_transposed = weight, bias, recipe, is_transposed
         self.out_features, self.in_features = self.matrix().shape
         state = weight.new_zeros((3, 1 + recipe.history), dtype=torch.int32)
@@ -50,11 +52,66 @@ class TrainingLinear(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.recipe.weight.name}"
 
+    def reset_parameters(self) -> None:
+        """As `nn.Linear` does, and the history starts anew."""
+        nn.init.kaiming_uniform_(self.matrix(), a=math.sqrt(5))
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -(self.in_features**-0.5), self.in_features**-0.5)
+        if self.scaling is not None:
+            self.scaling.zero_()
 
-def _start_a_missing_history(layer: TrainingLinear, state: dict[str, Tensor], prefix: str, *_others: object) -> None:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        had_no_history = self.scaling is not None and self.scaling.is_meta
+        super()._apply(fn, recurse)
+        if had_no_history and self.scaling is not None:  # `to_empty` leaves garbage.
+            self.scaling.zero_()
+        return self
+
+
+class TrainingLinear(Training, nn.Linear, metaclass=abc.ABCMeta):  # type: ignore[misc]
+    """Stands in for an `nn.Linear` or a transformers `Conv1D`, whose parameters it takes over.
+
+    Under autocast the input is cast, and the weight is rounded from its own type.
+
+    Attributes:
+        scaling: None, or for a recipe with a history, its state. It is viewed as integers, so that `half()` spares it.
+    """
+
+
+def training_linear(layer: nn.Module, recipe: Recipe) -> Training:
+    kind: type[Training] = TrainingLinear
+    is_transposed = is_conv1d(layer) or (isinstance(layer, Training) and layer.is_transposed)
+    if is_transposed:
+        from torch_bridge.nn.conv1d import TrainingConv1D  # It needs transformers.
+
+        kind = TrainingConv1D
+    parameters = dict(layer.named_parameters(recurse=False))
+    replacement = kind(parameters["weight"], parameters.get("bias"), recipe, is_transposed)
+    if replacement.scaling is not None and (device := offloading.execution_device(layer)) is not None:
+        replacement.scaling = torch.zeros_like(replacement.scaling, device=device)
+    return replacement
+
+
+def advance(model: nn.Module) -> None:
+    """Ends a step of delayed scaling. With any other recipe it does nothing.
+
+    Given a `DistributedDataParallel`, on every rank, it first shares their amaxes, in one all-reduce.
+    """
+    states = [each.scaling for each in model.modules() if isinstance(each, TrainingLinear) and each.scaling is not None]
+    groups = [each.process_group for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
+    if states and groups:
+        amaxes = torch.cat([state.flatten() for state in states])  # As bits, which are in the order of their values.
+        torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, groups[0])
+        for state, shared in zip(states, amaxes.split([each.numel() for each in states]), strict=True):
+            state.copy_(shared.view_as(state))
+    for state in states:
+        state.copy_(advanced(state))
+
+
+def _start_a_missing_history(layer: Training, state: dict[str, Tensor], prefix: str, *_others: object) -> None:
     """So that a checkpoint from before the conversion loads."""
     if layer.scaling is not None and f"{prefix}weight" in state:
-        state.setdefault(f"{prefix}scaling", torch.zeros_like(layer.scaling))
+        state.setdefault(f"{prefix}scaling", torch.zeros_like(layer.scaling, device=state[f"{prefix}weight"].device))
 
 
 class _Linear(torch.autograd.Function):

@@ -1,9 +1,15 @@
 """Every use of a private torch name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+from torch_bridge.runtime.typing import PyTree
+
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
 
 def is_intercepted() -> bool:
@@ -21,6 +27,18 @@ def spare_from_broadcasts(model: torch.nn.Module, buffers: Sequence[str]) -> Non
     """`DistributedDataParallel(model)` then leaves each rank its own."""
     spared = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *buffers}
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(spared))
+
+
+def without_storage(kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Subclass:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def map_instances(kind: type[Subclass], function: Callable[[Subclass], torch.Tensor], tree: PyTree) -> PyTree:
+    return _pytree.tree_map_only(kind, function, tree)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

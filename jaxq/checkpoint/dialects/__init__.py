@@ -22,7 +22,7 @@ from jaxq.checkpoint.dialects import (
     quark,
     torchao,
 )
-from jaxq.checkpoint.entries import Entry
+from jaxq.checkpoint.entries import Entry, Scheme
 from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.format import Format
@@ -38,8 +38,8 @@ class Writer(Protocol):
     def stored(self, q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
         """A weight's tensors, by the last parts of their names."""
 
-    def describe(self, schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> Json:
-        """The `quantization_config`, given each module's format and whether it has an input scale."""
+    def describe(self, schemes: Mapping[str, Scheme], unquantized: Sequence[str]) -> Json:
+        """The `quantization_config`, given each module's scheme."""
 
 
 # By `quant_method`. Each reader sees only what those before it have left.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxq.checkpoint import stacks
-from jaxq.checkpoint.entries import Entry, weights_beside
+from jaxq.checkpoint.entries import Entry, Scheme, weights_beside
 from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E4M3, E8M0, F32
@@ -37,9 +37,9 @@ def stored(q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
     return tensors if input_scale is None else tensors | {"input_scale": input_scale}
 
 
-def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> Json:
-    first, (format, is_static) = next(iter(schemes.items()))
-    for module, (other, other_is_static) in schemes.items():
+def describe(schemes: Mapping[str, Scheme], unquantized: Sequence[str]) -> Json:
+    first, (format, is_static, _) = next(iter(schemes.items()))
+    for module, (other, other_is_static, _) in schemes.items():
         if (other.block, other_is_static) != (format.block, is_static):
             raise ValueError(
                 f"{first} and {module} differ in their blocks or input scales, "
@@ -53,5 +53,7 @@ def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[s
         "modules_to_not_convert": list(unquantized),
     }
     return (
-        settings | {"scale_fmt": "ue8m0"} if all(each.scale_dtype == E8M0 for each, _ in schemes.values()) else settings
+        settings | {"scale_fmt": "ue8m0"}
+        if all(each.format.scale_dtype == E8M0 for each in schemes.values())
+        else settings
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxq.checkpoint.entries import Entry, Factor, packed, partner
+from jaxq.checkpoint.entries import Entry, Factor, Scheme, packed, partner
 from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E2M1, E4M3, E8M0, F32
@@ -65,22 +65,21 @@ def stored(q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
     return tensors
 
 
-def describe(schemes: Mapping[str, tuple[Format, bool]], unquantized: Sequence[str]) -> Json:
-    modules: dict[tuple[Format, bool], list[str]] = {}
-    for module, (format, is_static) in schemes.items():
-        modules.setdefault((format_with(format.element, format.block, format.scale_dtype), is_static), []).append(
-            module
-        )
+def describe(schemes: Mapping[str, Scheme], unquantized: Sequence[str]) -> Json:
+    modules: dict[Scheme, list[str]] = {}
+    for module, scheme in schemes.items():
+        stored_as = format_with(scheme.format.element, scheme.format.block, scheme.format.scale_dtype)
+        modules.setdefault(scheme._replace(format=stored_as), []).append(module)
     groups = {
         f"group_{index}": {
             "targets": ["Linear"] if len(modules) == 1 else names,
             "format": _CONTAINERS[format.element, format.scale_dtype],
             "weights": _arguments(format),
-            "input_activations": _static_activations(format) if is_static else None,
+            "input_activations": _static_activations(format) if is_static else _dynamic_activations(act_format),
         }
-        for index, ((format, is_static), names) in enumerate(modules.items())
+        for index, ((format, is_static, act_format), names) in enumerate(modules.items())
     }
-    containers = {_CONTAINERS[format.element, format.scale_dtype] for format, _ in modules}
+    containers = {_CONTAINERS[each.format.element, each.format.scale_dtype] for each in modules}
     return {
         "quant_method": "compressed-tensors",
         "format": "mixed-precision" if len(containers) > 1 else next(iter(containers), "dense"),
@@ -166,6 +165,14 @@ def _arguments(format: Format) -> Json:
 def _static_activations(format: Format) -> Json:
     static = _arguments(format) | {"dynamic": "local"} if format.two_level else _arguments(FORMATS["fp8"])
     return static | {"observer": "static_minmax"}
+
+
+def _dynamic_activations(format: Format | None) -> Json | None:
+    """None for a format that the dialect cannot name. Its NVFP4 needs a static global scale."""
+    if format is None or format.two_level or format.block[0] not in (1, None) or objection(format, (0, 0)):
+        return None
+    arguments = _arguments(format) | {"dynamic": True}
+    return arguments | {"strategy": "token"} if arguments["strategy"] == "channel" else arguments
 
 
 def _divisor(factor: ArrayLike) -> np.ndarray:

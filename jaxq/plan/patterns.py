@@ -1,6 +1,7 @@
-"""Which modules a conversion leaves alone."""
+"""How a pattern names modules."""
 
 import fnmatch
+import re
 from collections.abc import Iterable
 
 
@@ -15,3 +16,13 @@ def is_skipped(module: str, skip: str | Iterable[str]) -> bool:
         for pattern in ([skip] if isinstance(skip, str) else skip)
         for start in range(len(parts))
     )
+
+
+def ends_with(module: str, pattern: str) -> bool:
+    """`is_skipped` for the last parts of the name alone."""
+    return is_skipped(".".join(module.split(".")[-pattern.count(".") - 1 :]), pattern)
+
+
+def family(name: str) -> str:
+    """The same for every layer and expert."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)

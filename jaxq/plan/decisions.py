@@ -1,0 +1,149 @@
+"""`make_plan`."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from jaxq.formats.format import Format, get_format
+from jaxq.plan.architectures import NOT_QUANTIZED, SENSITIVE
+from jaxq.plan.patterns import ends_with, family, is_skipped
+from jaxq.plan.weights import Weight
+
+Formats = str | Format | Mapping[str, str | Format | None]
+
+
+class Step(NamedTuple):
+    """A weight's format, or None and the reason why it stays wide."""
+
+    weight: Weight
+    format: Format | None
+    reason: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """After the conversion."""
+        if self.format is None:
+            return self.weight.nbytes
+        count, rows, columns = self.weight.matrices
+        scales = math.prod(self.format.scales_shape((rows, columns))) * self.format.scale_dtype.itemsize
+        return count * (rows * columns // self.format.codes_per_byte + scales + 4 * self.format.two_level)
+
+
+class Plan(Mapping[str, Step]):
+    """A `Step` for each tensor of two axes or more, by its name. Print it for a table."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._steps = {step.weight.name: step for step in steps}
+
+    def __getitem__(self, name: str) -> Step:
+        return self._steps[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @property
+    def formats(self) -> dict[str, Format]:
+        """Of the weights that are quantized."""
+        return {name: step.format for name, step in self.items() if step.format}
+
+    @property
+    def bytes_before(self) -> int:
+        return sum(step.weight.nbytes for step in self.values())
+
+    @property
+    def bytes_after(self) -> int:
+        return sum(step.nbytes for step in self.values())
+
+    def __repr__(self) -> str:
+        families: dict[tuple[str, str], list[Step]] = {}
+        for name, step in self.items():
+            outcome = step.format.name if step.format else f"wide: {step.reason}"
+            families.setdefault((repr(family(name))[1:-1], outcome), []).append(step)
+        rows = [("weights", "count", "before", "after", "format")] + [
+            (name, str(len(steps)), size(Plan(steps).bytes_before), size(Plan(steps).bytes_after), outcome)
+            for (name, outcome), steps in families.items()
+        ]
+        saved = f"saves {1 - self.bytes_after / self.bytes_before:.0%}" if self.bytes_before else ""
+        rows.append(("all", str(len(self)), size(self.bytes_before), size(self.bytes_after), saved))
+        width = max(len(row[0]) for row in rows)
+        return "\n".join("{:{width}}  {:>5}  {:>9}  {:>9}  {}".format(*row, width=width) for row in rows)
+
+
+def make_plan(
+    weights: Iterable[Weight], format: Formats, *, skip: Iterable[str] | None = None, for_files: bool = False
+) -> Plan:
+    """Decides each weight's format. A pattern that matches nothing warns.
+
+    Args:
+        weights: What is known of them. Those of fewer than two axes only show that a pattern matches something.
+        format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
+            A head or a router takes a format from it only if the pattern ends in its own name.
+        skip: Patterns of the modules to leave. They replace the default: embeddings, heads and routers.
+        for_files: Also leaves matrices whose rows are not whole groups, since no dialect holds those.
+    """
+    weights = list(weights)
+    formats = format if isinstance(format, Mapping) else {"*": get_format(format)}
+    choices = {pattern: None if each is None else get_format(each) for pattern, each in formats.items()}
+    skipped = None if skip is None else [skip] if isinstance(skip, str) else list(skip)
+    for pattern in (*(skipped or ()), *choices):
+        if not isinstance(pattern, str):
+            raise TypeError(f"a pattern is {pattern!r}; give whole parts of a dotted name, or a glob of them")
+    if unmatched := [each for each in (*_own(skipped), *choices) if each != "*" and not matches_any(each, weights)]:
+        names = ", ".join(map(repr, unmatched))
+        warnings.warn(f"{names} matches no module; give whole parts of a dotted name, or a glob", stacklevel=3)
+    shapes = {weight.module: weight.shape for weight in weights}
+
+    def decide(weight: Weight) -> Step:
+        pattern = _first_match(weight, choices)
+        chosen = None if pattern is None else choices[pattern]
+        is_named = pattern is not None and pattern.rpartition(".")[2] == weight.module.rpartition(".")[2]
+        if skipped is not None:
+            reason = (match := _first_match(weight, skipped)) and f"matches {match}"
+        else:
+            reason = None if is_named else _default_reason(weight, shapes)
+        if reason := weight.obstacle or reason:
+            return Step(weight, None, reason)
+        if chosen is None:
+            return Step(weight, None, "no pattern matches it" if pattern is None else f"matches {pattern}")
+        group = (chosen.block[1] or 1) if chosen.block[0] == 1 else 1
+        if for_files and weight.matrices[2] % group:
+            return Step(weight, None, f"rows are not whole groups of {group}")
+        return Step(weight, chosen)
+
+    return Plan(decide(each) for each in weights if len(each.shape) > 1)
+
+
+def matches_any(pattern: str, weights: Iterable[Weight]) -> bool:
+    return any(_first_match(weight, [pattern]) for weight in weights)
+
+
+def size(nbytes: int) -> str:
+    unit, name = next(each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= each[0] or each[0] == 1e3)
+    return f"{nbytes / unit:.1f} {name}"
+
+
+def _own(skip: list[str] | None) -> list[str]:
+    """Without the patterns that were copied from a default, of which few are in any one model."""
+    patterns = skip or []
+    defaults = NOT_QUANTIZED if {*NOT_QUANTIZED} <= {*patterns} else ()
+    return [each for each in patterns if each not in (*defaults, "lm_head")]
+
+
+def _first_match(weight: Weight, patterns: Iterable[str]) -> str | None:
+    names = weight.spellings
+    return next((each for each in patterns if each == "*" or any(is_skipped(name, each) for name in names)), None)
+
+
+def _default_reason(weight: Weight, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+    if weight.role or weight.stacking:
+        return weight.role
+    parent, dot, last = weight.module.rpartition(".")
+    is_swiglu_gate = last == "gate" and weight.shape == shapes.get(f"{parent}{dot}up")
+    module = f"{parent}{dot}gate_proj" if is_swiglu_gate else weight.module
+    if not weight.is_product and (guess := next((each for each in NOT_QUANTIZED if is_skipped(module, each)), None)):
+        return f"matches {guess}"
+    return next((reason for reason, ends in SENSITIVE.items() if any(ends_with(module, each) for each in ends)), None)

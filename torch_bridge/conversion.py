@@ -1,0 +1,149 @@
+"""Converts a whole model."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+import jaxq
+from torch_bridge.huggingface.registration import outermost_models
+from torch_bridge.nn import offloading, replacement
+from torch_bridge.nn.export import Exported, in_jax, state_of
+from torch_bridge.nn.packing import Packer, naming, quantized_linear
+from torch_bridge.nn.rotated import RotatedLinear
+from torch_bridge.nn.survey import linear_weight, weights_of
+from torch_bridge.nn.training import training_linear
+from torch_bridge.runtime import private
+from torch_bridge.runtime.program import as_runtime_errors
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def plan_model(model: nn.Module, format: jaxq.plan.Formats, *, skip: Iterable[str] | None = None) -> jaxq.plan.Plan:
+    """What `quantize_model` would do. Print it for a table. The model may be on the meta device."""
+    with as_runtime_errors():
+        return jaxq.plan.make_plan(weights_of(model), format, skip=skip)
+
+
+def quantize_model(
+    model: Model,
+    format: jaxq.plan.Formats,
+    *,
+    act_format: str | jaxq.Format | None = None,
+    skip: Iterable[str] | None = None,
+) -> Model:
+    """Packs a model's linear layers and experts, in place, and returns it. On an error nothing changes.
+
+    Args:
+        model: Its `nn.Linear`s, and transformers' `Conv1D`s and stacked experts, are converted. Subclasses, which may
+            do more, are not. A layer that was trained in this format keeps the weight that it was trained with.
+        format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
+        act_format: Quantizes each layer's input too.
+        skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them. They replace
+            the default, which leaves heads and routers.
+    """
+    with as_runtime_errors():
+        act_format = None if act_format is None else jaxq.get_format(act_format)
+    plan, spared = _plan(model, format, skip, takes_experts=True)
+    packer = Packer(plan)
+    packer.add_model(model)
+    replacement.replace(model, packer.layers(model, act_format))
+    for name, own_format in spared.items():
+        convert = functools.partial(quantized_linear, format=own_format, act_format=act_format)
+        replacement.accept_state(model, name, "packed.codes", convert)
+    if models := outermost_models(model):
+        from torch_bridge.huggingface.quantizer import adopt  # It needs transformers.
+
+        for each in models:
+            adopt(each)
+    return model
+
+
+def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] | None = None) -> Model:
+    """`quantize_model` for `RotatedLinear`s. Experts and norms stay, and tied layers each hold their own codes."""
+    _convert_linear_layers(model, functools.partial(rotated_linear, seed=seed), "mxfp4", skip, "codes")
+    return model
+
+
+def train_model(model: Model, recipe: str | jaxq.training.Recipe, *, skip: Iterable[str] | None = None) -> Model:
+    """Replaces linear layers with `TrainingLinear`s, in place, and returns the model. Its parameters stay the same.
+
+    `skip` is `quantize_model`'s. With a recipe that has a history, call `advance` after each update.
+    """
+    with as_runtime_errors():
+        recipe = jaxq.training.get_recipe(recipe)
+    convert = functools.partial(training_linear, recipe=recipe)
+    names = _convert_linear_layers(model, convert, recipe.weight, skip, "scaling" if recipe.history else None)
+    if recipe.history:  # The first rank's amaxes must not overwrite the others' in the middle of a step.
+        private.spare_from_broadcasts(model, [f"{name}.scaling" for name in names])
+    return model
+
+
+def export(model: nn.Module) -> dict[str, Exported]:
+    """A model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in].
+
+    Packed experts come as each one's matrices, and a `RotatedLinear` as the fields of its `RotatedArray`. The
+    weights carry `jaxq.Notes`, such as the activations' formats.
+    """
+    tensors, notes = state_of(model := private.unwrapped(model))
+    if model in outermost_models(model):
+        from torch_bridge.huggingface.saving import with_stored_experts  # It needs transformers.
+
+        tensors, notes = with_stored_experts(model, tensors, notes)
+    return notes.on({name: in_jax(value) for name, value in tensors.items()})
+
+
+def rotated_linear(layer: nn.Module, seed: int) -> RotatedLinear:
+    with offloading.onloaded(layer):
+        weight = linear_weight(layer)
+        assert weight is not None
+        return RotatedLinear(weight, dict(layer.named_parameters()).get("bias"), seed=seed)
+
+
+def _plan(
+    model: nn.Module, format: jaxq.plan.Formats, skip: Iterable[str] | None, *, takes_experts: bool
+) -> tuple[jaxq.plan.Plan, dict[str, jaxq.Format]]:
+    """And the linear layers that only the default leaves, each with the format that it would get otherwise."""
+    weights = [
+        each if takes_experts or not each.stacking else dataclasses.replace(each, obstacle="stacked experts")
+        for each in weights_of(model)
+    ]
+    skip = skip if skip is None or isinstance(skip, str) else list(skip)
+    with as_runtime_errors():
+        plan = jaxq.plan.make_plan(weights, format, skip=skip)
+        has_default = skip is None and isinstance(format, str | jaxq.Format)
+        widest = jaxq.plan.make_plan(weights, format, skip="lm_head") if has_default else plan
+    if not widest.formats:
+        raise RuntimeError(
+            f"{type(model).__name__} holds no nn.Linear to convert outside skip={skip or ['lm_head']}; "
+            "a lone layer needs an nn.Sequential, and a packed one cannot be converted again"
+        )
+    if stacks := [step for step in plan.values() if step.weight.obstacle and jaxq.plan.stack_of(step.weight.name)]:
+        logging.getLogger("jaxq").warning("%s and the like stay wide: %s", stacks[0].weight.name, stacks[0].reason)
+    if not plan.formats:  # All that it holds is a head, say, so that must be what is meant.
+        return widest, {}
+    return plan, {plan[name].weight.module: each for name, each in widest.formats.items() if not plan[name].format}
+
+
+def _convert_linear_layers(
+    model: nn.Module,
+    convert: replacement.Converter,
+    format: str | jaxq.Format,
+    skip: Iterable[str] | None,
+    state_key: str | None,
+) -> list[str]:
+    """Returns the names of those that are converted, or may be when a state with `state_key` is loaded."""
+    plan, spared = _plan(model, format, skip, takes_experts=False)
+    layers = {name: model.get_submodule(name) for name in (plan[each].weight.module for each in plan.formats)}
+    converted: dict[nn.Module, nn.Module] = {}
+    for name, layer in layers.items():
+        with naming(f"{name}.weight"):
+            converted[layer] = convert(layer)
+    replacement.replace(model, {name: converted[layer] for name, layer in layers.items()})
+    if state_key:
+        for name in spared:
+            replacement.accept_state(model, name, state_key, convert)
+    return [*layers, *spared]
