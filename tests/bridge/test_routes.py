@@ -89,7 +89,10 @@ def test_every_route_gives_the_rounded_weights(name, format, jaxq_command, tmp_p
         assert {key: each.shape for key, each in decoded.entries.items()} == {
             key: each.shape for key, each in wide.entries.items()
         }
-        assert_close(kind.from_pretrained(tmp_path / "decoded", dtype=torch.float32), want, 5e-2)
+        in_bf16 = rounded(tiny(name), format)
+        for each in in_bf16.parameters():
+            each.data = each.data.bfloat16().float() if each.ndim > 1 else each.data
+        assert_close(kind.from_pretrained(tmp_path / "decoded", dtype=torch.float32), outputs(in_bf16), 1e-3)
 
 
 @pytest.mark.gpu
