@@ -116,10 +116,20 @@ def apply_plan(
     def largest_magnitude(name: str) -> float:
         return float(amax(_array(wide(name))))
 
+    in_model = {name: f"{alias}.weight" for name in formats if name in plan for alias in plan[name].weight.aliases}
+    in_files = {alias: name for name, alias in in_model.items()}
+
+    def group_of(name: str) -> list[str]:
+        """By the names in the files, or else by the model's."""
+        group = fused_with(name, formats)
+        if len(group) > 1 or name not in in_model:
+            return group
+        return [in_files[each] for each in fused_with(in_model[name], in_files)]
+
     def compute(name: str) -> Tensor:
         if (format := formats.get(name)) is None:
             return wide(name)
-        fused = [each for each in fused_with(name, formats) if formats[each] == format] if format.two_level else []
+        fused = [each for each in group_of(name) if formats[each] == format] if format.two_level else []
         scale = shared_global_scale(map(largest_magnitude, fused), format) if len(fused) > 1 else None
         return quantize(_array(wide(name)), format, scale=scale)
 

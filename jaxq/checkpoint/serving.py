@@ -29,13 +29,19 @@ def dynamic_act_format(format: Format) -> Format | None:
     return FORMATS[name] if name else None
 
 
-def transformers_objection(formats: Mapping[str, Format], notes: Notes, config: Json) -> str | None:
+def transformers_objection(
+    formats: Mapping[str, Format], wide: Collection[str], notes: Notes, config: Json
+) -> str | None:
     """Why its own reader would give wrong results. `formats` are by module."""
     if any(module in formats for module in notes.transposed):
         return "has no quantized layer for weights that it holds as [in, out]"
     if notes.stacks and model_type_of(config) != "llama4_text":
         return "cannot stack this model's quantized experts"
-    if not notes.stacks and any(format.two_level and _EXPERT.search(module) for module, format in formats.items()):
+    experts = set() if notes.stacks else {formats.get(each) for each in (*formats, *wide) if _EXPERT.search(each)}
+    four_bit = {format for format in formats.values() if format.codes_per_byte > 1}
+    if four_bit and experts - four_bit:
+        return "takes every expert for a 4-bit one, once any weight is"
+    if any(format and format.two_level for format in experts):
         return "drops the global scales of NVFP4 experts"
     return None
 
@@ -44,8 +50,12 @@ def objections(
     formats: Mapping[str, Format], wide: Collection[str], has_activations: Collection[str], notes: Notes, config: Json
 ) -> Iterator[str]:
     """Each reader that would refuse or misread these modules, with the cure."""
-    if objection := transformers_objection(formats, notes, config):
+    if objection := transformers_objection(formats, wide, notes, config):
         yield f"transformers' own reader {objection}: {_IN_JAXQ}"
+    elif (config.get("dtype") or config.get("torch_dtype")) in ("float32", "float16") and any(
+        format.codes_per_byte > 1 for format in formats.values()
+    ):
+        yield "transformers decodes 4-bit weights to bf16 whatever the model's type: pass dtype=torch.bfloat16"
     weight_only = {module: each for module, each in formats.items() if module not in has_activations}
     if any(each.element == E4M3 and _EXPERT.search(module) for module, each in weight_only.items()):
         yield "vLLM and SGLang refuse FP8 experts whose activations are not quantized: pass --activations dynamic"

@@ -170,7 +170,7 @@ class _Encoder:
         schemes = {name: schemes[each] for each in schemes for name in (each, *self._notes.aliases.get(each, ()))}
         settings = self._dialect.describe(schemes, self._ignored()) | self._cache_scheme()
         section = notes.to_json(self._notes, self._schemes)
-        if objection := serving.transformers_objection(self._formats(), self._notes, self._config):
+        if objection := serving.transformers_objection(self._formats(), self._unquantized, self._notes, self._config):
             section |= {"loads_packed": True, "transformers_objection": objection}
         return {"quantization_config": settings | ({notes.KEY: section} if section else {})}
 
@@ -187,8 +187,10 @@ class _Encoder:
 
     def _ignored(self) -> list[str]:
         # A tied head has no tensor, and must be named all the same.
-        heads = *self._notes.wide, *architecture_of(self._config).tied_heads, "lm_head"
-        wide = [each for each in dict.fromkeys([*self._unquantized, *heads]) if each not in self._schemes]
+        own_heads = architecture_of(self._config).tied_heads
+        packed = {name for each in self._schemes for name in (each, *self._notes.aliases.get(each, ()))}
+        heads = *self._notes.wide, *own_heads, *(["lm_head"] if packed.isdisjoint(own_heads) else [])
+        wide = [each for each in dict.fromkeys([*self._unquantized, *heads]) if each not in packed]
         if self._dialect is not compressed_tensors:  # Its names are no regular expressions.
             aliases = (name for each in wide for name in self._notes.aliases.get(each, ()))
             return list(dict.fromkeys([*wide, *aliases, *self._unquantized_experts]))

@@ -100,7 +100,8 @@ def make_plan(
     def decide(weight: Weight) -> Step:
         pattern = _first_match(weight, choices)
         chosen = None if pattern is None else choices[pattern]
-        is_named = pattern is not None and pattern.rpartition(".")[2] == weight.module.rpartition(".")[2]
+        own_names = {name.rpartition(".")[2] for name in (weight.module, *weight.aliases)}
+        is_named = pattern is not None and pattern.rpartition(".")[2] in own_names
         if skipped is not None:
             reason = (match := _first_match(weight, skipped)) and f"matches {match}"
         else:

@@ -46,6 +46,7 @@ LINEAR_ATTENTION |= {f"linear_{key}_head_dim": 32 for key in ("key", "value")}
 LINEAR_ATTENTION |= {f"linear_num_{key}_heads": 2 for key in ("key", "value")}
 QWEN_VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 QWEN_VISION |= {"num_position_embeddings": 4, "patch_size": 2}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}
 
 # Each class, and its config's arguments.
 ARCHITECTURES = {
@@ -88,6 +89,14 @@ ARCHITECTURES = {
         "Mistral3ForConditionalGeneration",
         {"text_config": TEXT | {"model_type": "mistral"}, "vision_config": VISION | {"model_type": "pixtral"}},
     ),
+    "qwen3_vl_moe": (
+        "Qwen3VLMoeForConditionalGeneration",
+        {
+            "text_config": FINE | {"rope_parameters": MROPE},
+            "vision_config": QWEN_VISION | {"deepstack_visual_indexes": []},
+        },
+    ),
+    "vit": ("ViTModel", VISION),
     "bert": ("BertModel", {key: value for key, value in TEXT.items() if key != "head_dim"}),
     "t5": (
         "T5ForConditionalGeneration",
@@ -128,6 +137,8 @@ def outputs(model):
     kind, inputs, generator = model.config.model_type, {"input_ids": TOKENS}, torch.Generator().manual_seed(0)
     if kind == "whisper":
         inputs = {"input_features": torch.randn(1, 8, 8, generator=generator)}
+    if kind == "vit":
+        inputs = {"pixel_values": torch.randn(1, 3, 8, 8, generator=generator)}
     if kind in ("llava", "gemma3"):
         inputs = {"input_ids": TOKENS.clone(), "pixel_values": torch.randn(1, 3, 8, 8, generator=generator)}
         inputs["input_ids"][0, 1:5] = 95

@@ -11,7 +11,7 @@ import transformers
 
 import jaxq
 import torch_bridge
-from tests.bridge.architectures import ARCHITECTURES, outputs, rounded, tiny
+from tests.bridge.architectures import ARCHITECTURES, FINE, outputs, rounded, tiny
 from tests.support import run_python
 
 pytestmark = [
@@ -24,7 +24,7 @@ pytestmark = [
 QUICK = [("qwen3_moe", "nvfp4"), ("gpt2", "fp8")]
 MIXTURES = [name for name, (_, config) in ARCHITECTURES.items() if "num_experts_per_tok" in config]
 # Where transformers' own reader is of no use.
-UNREADABLE = {"gpt2": ("fp8", "nvfp4"), "gpt_oss": ("fp8", "nvfp4"), "granitemoe": ("fp8", "nvfp4"), "llama4": ()}
+UNREADABLE = dict.fromkeys(("gpt2", "gpt_oss", "granitemoe", "qwen3_vl_moe"), ("fp8", "nvfp4")) | {"llama4": ()}
 
 
 def assert_close(model, want, tolerance=1e-5):
@@ -76,6 +76,9 @@ def test_every_route_gives_the_rounded_weights(name, format, jaxq_command, tmp_p
 
     is_unreadable = format in UNREADABLE.get(name, ("nvfp4",) if name in MIXTURES else ())
     assert any("transformers' own reader" in each for each in report["objections"]) == is_unreadable
+    assert any("dtype=torch.bfloat16" in each for each in report["objections"]) == (
+        format == "nvfp4" and not is_unreadable
+    )
     if is_unreadable:
         assert_close(kind.from_pretrained(tmp_path / "converted"), want)
         with pytest.raises(RuntimeError, match="transformers' own reader"):
@@ -187,6 +190,36 @@ def test_formats_may_differ_within_a_model(jaxq_command, tmp_path):
     assert packed_in(loaded) == packed_in(model)
     assert_close(loaded, outputs(model))
     assert_close(in_transformers_alone(type(model), tmp_path / "out"), outputs(model))
+
+
+def written_both_ways(model_type, formats, jaxq_command, tmp_path):
+    """The packed model, and what `convert` printed."""
+    config = transformers.AutoConfig.for_model(model_type, **FINE)
+    (model := transformers.AutoModelForCausalLM.from_config(config).eval()).save_pretrained(tmp_path / "wide")
+    torch_bridge.quantize_model(model, formats).save_pretrained(tmp_path / "saved")
+    text = ",".join(f"{pattern}={format or 'none'}" for pattern, format in formats.items())
+    return model, jaxq_command("convert", tmp_path / "wide", tmp_path / "converted", "--format", text)[1]
+
+
+@pytest.mark.slow
+def test_a_head_that_transformers_renames_is_packed(jaxq_command, tmp_path):
+    model, _ = written_both_ways("gpt_neox", {"lm_head": "fp8", "*": "fp8"}, jaxq_command, tmp_path)
+    for folder in ("saved", "converted"):
+        assert_close(in_transformers_alone(type(model), tmp_path / folder), outputs(model))
+
+
+@pytest.mark.slow
+def test_wide_experts_beside_4_bit_weights_go_to_jaxq(jaxq_command, caplog, tmp_path):
+    model, printed = written_both_ways("olmoe", {"experts": None, "*": "nvfp4"}, jaxq_command, tmp_path)
+    assert all("every expert for a 4-bit one" in each for each in (printed, caplog.text))
+    for folder in ("saved", "converted"):
+        assert_close(type(model).from_pretrained(tmp_path / folder), outputs(model))
+
+
+def test_a_config_may_hold_infinity(tmp_path):
+    (model := tiny("qwen3_moe")).config.limit = float("inf")
+    model.save_pretrained(tmp_path)
+    assert torch_bridge.load_model(tmp_path).config.limit == float("inf")
 
 
 @pytest.mark.parametrize("how", ["export", "as_held"])

@@ -108,7 +108,10 @@ def _state(
 def _refuse_misfits(checkpoint: jaxq.Checkpoint, model: str, report: dict[str, Collection[PyTree]]) -> None:
     """transformers would go on, with random weights in the gaps."""
     if missing := report["missing_keys"]:
-        raise jaxq.CheckpointError(f"{checkpoint.folder} lacks {min(missing)!r}, which a {model} needs")
+        raise jaxq.CheckpointError(
+            f"{checkpoint.folder} lacks {min(missing)!r}, which a {model} needs; "
+            "from_pretrained with JaxqConfig() would start it at random"
+        )
     if mismatched := report["mismatched_keys"]:
         name, found, needed = min(mismatched)
         raise jaxq.CheckpointError(

@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from torch_bridge.nn.packed_experts import PackedExperts
+
 
 class Target(NamedTuple):
     """A model's name for a file's tensor, and whether the values change places on the way."""
@@ -37,10 +39,16 @@ def as_published(model: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[st
     """Under the names, and in the layout, of the architecture's published files."""
     # Not by the conversions that loading recorded, since it never saw the packed weights.
     recorded, model._weight_conversions = getattr(model, "_weight_conversions", None), None
+    # A conversion may ask the model for a stack's shape.
+    packed = {name: each for name, each in model.named_modules() if isinstance(each, PackedExperts)}
     try:
+        for name, experts in packed.items():
+            model.set_submodule(name, experts.source)
         return core_model_loading.revert_weight_conversion(model, dict(state))
     finally:
         model._weight_conversions = recorded
+        for name, experts in packed.items():
+            model.set_submodule(name, experts)
 
 
 def stop_reverting(model: PreTrainedModel) -> None:

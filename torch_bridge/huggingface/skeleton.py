@@ -20,7 +20,8 @@ def config_of(checkpoint: jaxq.Checkpoint) -> PreTrainedConfig:
             f"{transformers.__version__} has. Code that comes with a checkpoint is never run"
         )
     try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(checkpoint.model_config)
+        fields = PreTrainedConfig._decode_special_floats(checkpoint.model_config)  # JSON has no infinity.
+        return transformers.CONFIG_MAPPING[model_type].from_dict(fields)
     except Exception as error:  # Its validators' errors share no base.
         raise jaxq.CheckpointError(
             f"{checkpoint.folder / 'config.json'} is not a valid {model_type} config: {error}"
