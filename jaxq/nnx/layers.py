@@ -40,7 +40,7 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: jax.Array, out_sharding: NamedSharding | PartitionSpec | None = None) -> jax.Array:
         x, bias = _inputs(self, inputs, self.kernel.dtype)
         key = None if self.rngs is None else self.rngs()
-        y = training.linear(x, self.kernel[...].T, bias, recipe=self.recipe, state=self.scaling, key=key)
+        y = training.linear(x, self.kernel[...], bias, recipe=self.recipe, transposed=True, state=self.scaling, key=key)
         return _output(self, y, out_sharding)
 
     def quantized_weight(self) -> QArray:

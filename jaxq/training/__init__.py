@@ -1,11 +1,12 @@
 """FP8 training, and quantization-aware training in MX formats and NVFP4."""
 
 from jaxq.training.gradient import linear
-from jaxq.training.passes import Saved, backward, forward, quantized_weight
+from jaxq.training.passes import SAVED_NAMES, Saved, backward, forward, quantized_weight
 from jaxq.training.recipes import Recipe, get_recipe, recipe_names
 from jaxq.training.state import advance, advanced, new_state, recorded, scales_of
 
 __all__ = [
+    "SAVED_NAMES",
     "Recipe",
     "Saved",
     "advance",

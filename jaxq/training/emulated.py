@@ -1,4 +1,4 @@
-"""A layer's passes in formats that Hopper's tensor cores lack: operands are rounded, and multiplied exactly in bf16."""
+"""A layer's passes off the FP8 tensor cores: operands are rounded, and multiplied exactly in a wider type."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ import numpy as np
 from jaxq.formats.bits import FRACTION, from_bits, to_bits
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.format import Format
-from jaxq.formats.qarray import QArray
+from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.rotation import hadamard_transform
 from jaxq.formats.sharding import Names
 from jaxq.ops.matmul import reference as matmul
@@ -33,8 +33,8 @@ def quantized_weight(target: Target, w: jax.Array, format: Format) -> QArray:
 
 def forward(
     target: Target, recipe: Recipe, batch: Names, x: jax.Array, w: jax.Array, bias: jax.Array | None
-) -> tuple[jax.Array, QArray, QArray]:
-    qx = quantize_on(target.beside_a_product(), recipe.activation, batch, x, None, None)
+) -> tuple[jax.Array, Operand, QArray]:
+    qx = quantize_on(target.beside_a_product(), recipe.activation, batch, x, None, None) if recipe.activation else x
     qw = quantized_weight(target, w, recipe.weight)
     return _product(target, qx, qw, bias, x.dtype), qx, qw
 
@@ -45,7 +45,7 @@ def backward(
     batch: Names,
     w_dtype: np.dtype,
     g: jax.Array,
-    x: QArray | None,
+    x: Operand | None,
     w: QArray | None,
     key: jax.Array | None,
 ) -> tuple[jax.Array | None, jax.Array | None]:
@@ -54,14 +54,17 @@ def backward(
     key = key if recipe.stochastic else None
     key = jax.random.fold_in(key, jax.lax.axis_index(batch)) if batch and key is not None else key
 
-    def product(number: int, left: jax.Array, saved: QArray, dtype: np.dtype) -> jax.Array:
+    def widened(saved: Operand, dtype: np.dtype) -> jax.Array:
+        return dequantize(saved, dtype, backend=others.backend) if isinstance(saved, QArray) else saved.astype(dtype)
+
+    def product(number: int, left: jax.Array, saved: Operand, dtype: np.dtype) -> jax.Array:
         if recipe.gradient is None:
-            values = dequantize(saved, g.dtype, backend=others.backend)
+            values = widened(saved, g.dtype)
             if target.device.interprets:  # On a CPU, XLA lacks a bf16 dot for some layouts.
                 left, values = left.astype(F32), values.astype(F32)
             return jnp.matmul(left, values, preferred_element_type=F32).astype(dtype)
         operands = []
-        for side, values in enumerate((left, dequantize(saved, F32, backend=others.backend).T)):
+        for side, values in enumerate((left, widened(saved, F32).T)):
             values = pad_to(values, (len(values), round_up(values.shape[1], _DEPTH_MULTIPLE)))
             noise = None if key is None else jax.random.fold_in(key, 2 * number + side)
             rotated = _rotate(values) if recipe.hadamard else values
@@ -69,16 +72,17 @@ def backward(
             operands.append(quantize_on(others, recipe.gradient, split, rotated, None, noise))
         return _product(target, operands[0], operands[1], None, dtype)
 
-    return product(0, g, w, g.dtype) if w else None, product(1, g.T, x, w_dtype) if x else None
+    return product(0, g, w, g.dtype) if w else None, None if x is None else product(1, g.T, x, w_dtype)
 
 
-def _product(target: Target, x: QArray, w: QArray, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
+def _product(target: Target, x: Operand, w: QArray, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
     """bf16 holds x's values exactly, but for its global scale, which joins w's if w has one."""
-    if x.global_scale is not None and w.global_scale is not None:
-        w = dataclasses.replace(w, global_scale=x.global_scale * w.global_scale)
-        x = dataclasses.replace(x, global_scale=None)
-    values = dequantize(x, BF16 if x.global_scale is None else F32, backend=target.beside_a_product().backend)
-    return target.run(matmul.linear, values, w, bias, None, out_dtype=dtype, fast_accum=False)
+    if isinstance(x, QArray):
+        if x.global_scale is not None and w.global_scale is not None:
+            w = dataclasses.replace(w, global_scale=x.global_scale * w.global_scale)
+            x = dataclasses.replace(x, global_scale=None)
+        x = dequantize(x, BF16 if x.global_scale is None else F32, backend=target.beside_a_product().backend)
+    return target.run(matmul.linear, x, w, bias, None, out_dtype=dtype, fast_accum=False)
 
 
 def _rotate(values: jax.Array) -> jax.Array:

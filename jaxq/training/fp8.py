@@ -23,6 +23,7 @@ Formats = tuple[Format | None, Format | None]  # Of a matrix and of its transpos
 
 def saved_formats(recipe: Recipe) -> tuple[Format, Format]:
     """Of the transposes of x and w. Each is a product's second operand, and so has the weight's blocks."""
+    assert recipe.activation
     return dataclasses.replace(recipe.activation, block=recipe.weight.block), recipe.weight
 
 
@@ -31,6 +32,7 @@ def forward(
     recipe: Recipe,
     batch: Names,
     wants: tuple[bool, bool],
+    transposed: bool,
     x: jax.Array,
     w: jax.Array,
     bias: jax.Array | None,
@@ -39,7 +41,9 @@ def forward(
     """The result, what the gradients of w and of x need, and the amaxes if scales are `given`."""
     x_format, w_format = saved_formats(recipe)
     qx, saved_x, x_amax = cast(target, recipe, batch, x, (recipe.activation, x_format if wants[1] else None), given[0])
-    qw, saved_w, w_amax = cast(target, recipe, (), w, (recipe.weight, w_format if wants[0] else None), given[1])
+    qw, saved_w, w_amax = cast_weight(
+        target, recipe, transposed, w, (recipe.weight, w_format if wants[0] else None), given[1]
+    )
     assert qx
     assert qw
     y = target.run(matmul.linear, qx, qw, bias, None, out_dtype=x.dtype, fast_accum=recipe.fast_accum)
@@ -50,6 +54,7 @@ def backward(
     target: Target,
     recipe: Recipe,
     batch: Names,
+    transposed: bool,
     w_dtype: np.dtype,
     g: jax.Array,
     x: QArray | None,
@@ -59,13 +64,25 @@ def backward(
     """The gradients of x and w, and g's amax if its scale is `given`."""
     formats = recipe.gradient if w else None, recipe.gradient if x else None
     by_row, by_column, amax = cast(target, recipe, batch, g, formats, given)
-    dx, dw = (
-        target.run(matmul.linear, left, right, None, None, out_dtype=dtype, fast_accum=False)
-        if left and right
-        else None
-        for left, right, dtype in ((by_row, w, g.dtype), (by_column, x, w_dtype))
-    )
-    return dx, dw, amax
+
+    def product(left: QArray, right: QArray, dtype: np.dtype) -> jax.Array:
+        return target.run(matmul.linear, left, right, None, None, out_dtype=dtype, fast_accum=False)
+
+    dx = product(by_row, w, g.dtype) if by_row and w else None
+    if not (by_column and x):
+        return dx, None, amax
+    if transposed and x.format.block[0] in (1, None):  # The kernels take taller blocks only in their second operand.
+        return dx, product(x, by_column, w_dtype), amax
+    dw = product(by_column, x, w_dtype)
+    return dx, dw.T if transposed else dw, amax
+
+
+def cast_weight(
+    target: Target, recipe: Recipe, transposed: bool, w: jax.Array, formats: Formats, given: jax.Array | None
+) -> tuple[QArray | None, QArray | None, jax.Array | None]:
+    """As [N, K] and as [K, N], whichever of them w is."""
+    first, second, amax = cast(target, recipe, (), w, (formats[1], formats[0]) if transposed else formats, given)
+    return (second, first, amax) if transposed else (first, second, amax)
 
 
 def cast(

@@ -17,6 +17,7 @@ from jaxq.training.state import recorded, scales_of
 
 class _Static(NamedTuple):
     recipe: Recipe
+    transposed: bool
     axis_name: Hashable | None
     backend: str | None
     w_dtype: np.dtype
@@ -24,7 +25,12 @@ class _Static(NamedTuple):
 
     @property
     def options(self) -> dict[str, PyTree]:
-        return {"recipe": self.recipe, "axis_name": self.axis_name, "backend": self.backend}
+        return {
+            "recipe": self.recipe,
+            "transposed": self.transposed,
+            "axis_name": self.axis_name,
+            "backend": self.backend,
+        }
 
 
 def linear(
@@ -33,6 +39,7 @@ def linear(
     bias: ArrayLike | None = None,
     *,
     recipe: str | Recipe = "fp8",
+    transposed: bool = False,
     state: jax.Ref | None = None,
     key: jax.Array | None = None,
     axis_name: Hashable | None = None,
@@ -45,6 +52,7 @@ def linear(
         w: [N, K], of any floating-point type, which its gradient has too.
         bias: [N].
         recipe: A name or a `Recipe`.
+        transposed: w and its gradient are [K, N], and the product is `x @ w`.
         state: For a recipe with a history, this layer's, from `new_state`. The backward pass writes to it.
         key: For a recipe that rounds stochastically: a new one for each call.
         axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
@@ -54,8 +62,10 @@ def linear(
     bias = None if bias is None else arguments.array("bias", bias)
     if state is not None and not isinstance(state, jax.Ref):
         raise TypeError(f"state is a {type(state).__name__}; pass a jax.Ref, from new_state")
+    if state is not None and len(state.shape) > 2:
+        raise ValueError(f"state has shape {state.shape}, that of a stack; pass this layer's, as in state.at[index]")
     scales = None if state is None else scales_of(state[...], recipe)
-    static = _Static(recipe, axis_name, backend, w.dtype, None if bias is None else bias.dtype)
+    static = _Static(recipe, bool(transposed), axis_name, backend, w.dtype, None if bias is None else bias.dtype)
     return _linear(static, *_varying_alike(x, w, bias), scales, state, key)
 
 

@@ -11,7 +11,7 @@ class Recipe(NamedTuple):
     """How a linear layer's three products round their operands.
 
     Attributes:
-        activation: x's format.
+        activation: x's format. None leaves x unrounded, to train a model whose weights alone will be packed.
         weight: w's.
         gradient: That of the result's gradient. None leaves the backward pass's products unrounded.
         history: For how many steps an amax sets the scale. With 0, each tensor's own does.
@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
         fast_accum: `jaxq.linear`'s, for the forward product.
     """
 
-    activation: Format
+    activation: Format | None
     weight: Format
     gradient: Format | None
     history: int = 0
@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
     @property
     def on_fp8_cores(self) -> bool:
         """Otherwise the rounding is only emulated, in bf16."""
-        return self.weight.scale_dtype == F32
+        return self.activation is not None and self.weight.scale_dtype == F32
 
 
 def _recipe(activation: str, weight: str, gradient: str | None = None, history: int = 0) -> Recipe:
@@ -58,6 +58,7 @@ def get_recipe(recipe: str | Recipe, **changes: str | Format | int | None) -> Re
     """The recipe of that name, or that `Recipe`, with some attributes changed. Formats may be given by name.
 
     `stochastic` and `hadamard` round gradients to the activations' format, unless `gradient` names another.
+    `activation=None` takes an FP8 recipe off the FP8 tensor cores, and so leaves its gradients unrounded too.
     """
     if not isinstance(recipe, Recipe):
         if not isinstance(recipe, str) or recipe not in _RECIPES:
@@ -65,11 +66,13 @@ def get_recipe(recipe: str | Recipe, **changes: str | Format | int | None) -> Re
         recipe = _RECIPES[recipe]
     if unknown := changes.keys() - Recipe._fields:
         raise TypeError(f"a recipe has no {min(unknown)!r}; it has: {', '.join(Recipe._fields)}")
+    if changes.get("activation", recipe.activation) is None and recipe.activation and _has_f32_scales(recipe.weight):
+        changes.setdefault("gradient", None)
     recipe = recipe._replace(**changes)  # type: ignore[arg-type]
-    activation, weight = get_format(recipe.activation), get_format(recipe.weight)
-    gradient = None if recipe.gradient is None else get_format(recipe.gradient)
+    activation, gradient = (None if each is None else get_format(each) for each in (recipe.activation, recipe.gradient))
+    weight = get_format(recipe.weight)
     if gradient is None and (recipe.stochastic or recipe.hadamard):
-        gradient = activation
+        gradient = activation or weight
     if gradient and recipe.stochastic and gradient.scale_dtype == E8M0:  # The other rules clip, which is a bias.
         gradient = dataclasses.replace(gradient, rule="rceil")
     recipe = recipe._replace(activation=activation, weight=weight, gradient=gradient)
@@ -77,10 +80,21 @@ def get_recipe(recipe: str | Recipe, **changes: str | Format | int | None) -> Re
     return recipe
 
 
+def _has_f32_scales(format: str | Format) -> bool:
+    return get_format(format).scale_dtype == F32
+
+
 def _check(recipe: Recipe) -> None:
     formats = [each for each in (recipe.activation, recipe.weight, recipe.gradient) if each]
     names = ", ".join(each.name for each in formats)
-    if any((each.scale_dtype == F32) != recipe.on_fp8_cores for each in formats):
+    if recipe.activation is None and recipe.history:
+        raise ValueError("activation is None, but only the FP8 tensor cores gain by a history; pass history=0")
+    if recipe.activation is None and recipe.gradient and any(map(_has_f32_scales, formats)):
+        raise ValueError(
+            f"the formats are {names}, but with f32 scales and activation=None only the weight is rounded; "
+            "leave out gradient, stochastic and hadamard"
+        )
+    if len(set(map(_has_f32_scales, formats))) > 1:
         raise ValueError(f"the formats are {names}, but must all have f32 scales, or none of them")
     if recipe.on_fp8_cores and (recipe.gradient is None or recipe.stochastic or recipe.hadamard):
         raise ValueError(

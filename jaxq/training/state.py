@@ -1,4 +1,4 @@
-"""Delayed scaling's state: f32 [3, 1 + history].
+"""Delayed scaling's state: f32 [3, 1 + history], with leading axes if layers are stacked.
 
 Its rows are the amaxes of x, w and the gradient. The first column collects this step's, by maximum, and the others
 are earlier steps', the latest first. Scales come from those alone, so they hold for a whole step, however often a layer
@@ -15,6 +15,7 @@ from jaxq.formats.bits import magnitude
 from jaxq.formats.dtypes import F32
 from jaxq.formats.primitives import PORTABLE
 from jaxq.formats.typing import PyTree
+from jaxq.runtime import arguments
 from jaxq.training.recipes import Recipe, get_recipe
 
 
@@ -33,24 +34,32 @@ def advance(states: PyTree) -> None:
 
 def advanced(state: jax.Array) -> jax.Array:
     """The array after a step. A row that saw nothing in it stays as it is."""
-    shifted = jnp.concatenate([jnp.zeros_like(state[:, :1]), state[:, :-1]], 1)
-    return jnp.where(state[:, :1] > 0, shifted, state)
+    _check_layout(state)
+    shifted = jnp.concatenate([jnp.zeros_like(state[..., :1]), state[..., :-1]], -1)
+    return jnp.where(state[..., :1] > 0, shifted, state)
 
 
 def recorded(state: jax.Array, amaxes: jax.Array) -> jax.Array:
     """The array after a backward pass. An amax that is not finite is left out, or it would spoil later steps."""
-    return state.at[:, 0].max(jnp.where(jnp.isfinite(amaxes), amaxes, 0))
+    _check_layout(state)
+    arguments.shaped("amaxes", amaxes, state.shape[:-1], "one for each row of the state")
+    return state.at[..., 0].max(jnp.where(jnp.isfinite(amaxes), amaxes, 0))
 
 
 def scales_of(state: jax.Array, recipe: str | Recipe) -> jax.Array:
-    """Those of x, w and the gradient, and 0 where there is no history yet."""
+    """Those of x, w and the gradient, [..., 3], and 0 where there is no history yet."""
     recipe = get_recipe(recipe)
-    if state.shape != (3, 1 + recipe.history) or state.dtype != F32 or not recipe.history:
+    if state.shape[-2:] != (3, 1 + recipe.history) or state.dtype != F32 or not recipe.history:
         raise ValueError(
             f"state is {state.dtype} {state.shape}, but the recipe has a history of {recipe.history}; "
             "use new_state(recipe) with a recipe that has one, and None with any other"
         )
-    peaks = magnitude(state[:, 1:]).max(1)
+    peaks = magnitude(state[..., 1:]).max(-1)
     formats = recipe.activation, recipe.weight, recipe.gradient
-    each = [scales.f32_scale(peak, format, PORTABLE) for peak, format in zip(peaks, formats, strict=True) if format]
-    return jnp.where(peaks > 0, jnp.stack(each), 0)
+    each = [scales.f32_scale(peaks[..., row], format, PORTABLE) for row, format in enumerate(formats) if format]
+    return jnp.where(peaks > 0, jnp.stack(each, -1), 0)
+
+
+def _check_layout(state: jax.Array) -> None:
+    if state.shape[-2:-1] != (3,):
+        raise ValueError(f"state has shape {state.shape}, but must be [..., 3, 1 + history], as from new_state")

@@ -39,6 +39,16 @@ def test_gradients_under_autocast_from_saved_fp8(device):
     torch.testing.assert_close(model[0].bias.grad, g.float().sum((0, 1)))
 
 
+def test_rounding_only_the_weight(device):
+    model = converted(jaxq.training.get_recipe("fp8_row", activation=None), device)
+    x, g = (randn(8, 64, device=device, seed=seed).float() for seed in (0, 1))
+    (y := model(x.requires_grad_())).backward(g)
+    qw = oracle.quantize(to_numpy(model[0].weight), "fp8_row").exact
+    assert_product(to_numpy(y), exact_product(to_numpy(x), qw, to_numpy(model[0].bias)), 1e-3)
+    assert_product(to_numpy(x.grad), exact_product(to_numpy(g), qw.T), 1e-3)
+    assert_product(to_numpy(model[0].weight.grad), exact_product(to_numpy(g).T, to_numpy(x).T), 1e-3)
+
+
 def train(model, call, amaxes, device):
     """Outputs and gradients. Each step has two micro-batches, the larger first."""
     optimizer, results = torch.optim.SGD(model.parameters(), 0.01), []

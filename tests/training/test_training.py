@@ -11,7 +11,7 @@ import jaxq
 from jaxq import training
 from tests import oracle
 from tests.oracle import BF16, F32
-from tests.support import assert_product, assert_same_bits, exact_product, exactly_summable, normal
+from tests.support import assert_product, assert_same_bits, assert_same_parts, exact_product, exactly_summable, normal
 
 pytestmark = pytest.mark.unoptimized
 
@@ -67,6 +67,71 @@ def test_emulated_recipes(recipe):
     assert_product(y, exact_product(rounded_x, rounded_w), 1e-5)
     assert_product(dx, exact_product(g, rounded_w.T.astype(BF16)), 1e-5)
     assert_product(dw, exact_product(g.T, rounded_x.T.astype(BF16)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "backend"),
+    [
+        ("fp8_row", "xla"),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("fp8_block", "triton"), ("nvfp4", "xla"))),
+    ],
+)
+def test_a_transposed_weight(recipe, backend):
+    (x, w, g), bias = operands(24, 40, 144), normal(40, F32)
+    passes = functools.partial(both_passes, recipe=recipe, backend=backend)
+    y, dx, dw, dbias = jax.jit(functools.partial(passes, transposed=True))(x, w.T, g, bias)
+    want = jax.jit(passes)(x, w, g, bias)
+    jax.tree.map(assert_same_bits, (y, dx, dbias), (*want[:2], want[3]))
+    assert_product(dw.T, np.asarray(want[2], np.float64), 1e-6)
+    if recipe in ("fp8_row", "fp8_block"):
+        assert_same_parts(training.quantized_weight(w.T, recipe, transposed=True), oracle.quantize(w, FP8[recipe][1]))
+
+
+@pytest.mark.parametrize(
+    "name", ["fp8_row", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fp8_block", "nvfp4"))]
+)
+def test_rounding_only_the_weight(name):
+    (x, w, g), recipe = operands(24, 40, 128), training.get_recipe(name, activation=None)
+    y, dx, dw, _ = jax.jit(functools.partial(both_passes, recipe=recipe))(x, w, g)
+    scale = np.exp2(np.ceil(np.log2(np.abs(w).max() / 2688))) if name == "nvfp4" else None
+    want = oracle.quantize(w, recipe.weight.name, scale=scale)
+    assert_same_parts(training.quantized_weight(w, recipe), want)
+    assert_product(y, exact_product(x, want.exact), 1e-5)
+    assert_product(dx, exact_product(g, want.values(BF16).T), 1e-5)
+    assert_product(dw, exact_product(g.T, x.T), 1e-5)
+
+
+@pytest.mark.parametrize("recipe", ["fp8_delayed", "mxfp8"])
+@pytest.mark.slow
+def test_a_policy_can_keep_the_rounded_operands(recipe):
+    x, w, g = operands(8, 16, 32)
+    policy = jax.checkpoint_policies.save_only_these_names(*training.SAVED_NAMES)
+    state = training.new_state() if recipe == "fp8_delayed" else None
+    layer = jax.checkpoint(functools.partial(training.linear, recipe=recipe, state=state), policy=policy)
+
+    @jax.jit
+    def gradients(x, w):
+        pull_back = jax.vjp(layer, x, w)[1]
+        kept = [each for each in jax.tree.leaves(pull_back) if each.size in (x.size, w.size)]
+        assert [each.dtype.itemsize for each in kept] == [1, 1]
+        return pull_back(jnp.asarray(g))
+
+    got = gradients(x, w)
+    jax.tree.map(assert_same_bits, got, jax.jit(functools.partial(both_passes, recipe=recipe))(x, w, g)[1:3])
+
+
+def test_stacked_states():
+    recipe, states = training.get_recipe("fp8_delayed", history=2), np.arange(27, dtype=F32).reshape(3, 3, 3)
+
+    @jax.jit
+    def step(states):
+        after = training.advanced(training.recorded(states, jnp.full((3, 3), 10, F32)))
+        return after, training.scales_of(after, recipe)
+
+    after, scales = step(states)
+    want = np.stack([np.zeros((3, 3)), np.maximum(states[..., 0], 10), states[..., 1]], -1)
+    np.testing.assert_array_equal(after, want)
+    np.testing.assert_allclose(scales, want.max(-1) / [448, 448, 57344], rtol=1e-7)
 
 
 @pytest.mark.parametrize("recipe", [*FP8, training.get_recipe("mxfp4", hadamard=True)], ids=[*FP8, "mxfp4"])
@@ -190,6 +255,10 @@ def test_a_second_derivative_is_refused():
         (lambda: {"recipe": training.get_recipe("mxfp4", stochastic=True)}, ValueError, "pass a key"),
         (lambda: {"recipe": training.get_recipe("fp8_row", history=4)}, ValueError, "one scale for each tensor"),
         (lambda: {"recipe": training.get_recipe("fp8", weight="nvfp4")}, ValueError, "or none of them"),
+        (lambda: {"recipe": training.get_recipe("fp8_delayed", activation=None)}, ValueError, "history=0"),
+        (lambda: {"recipe": training.get_recipe("fp8", activation=None, gradient="fp8")}, ValueError, "only the w"),
+        (lambda: {"recipe": "fp8_delayed", "state": jax.new_ref(jnp.zeros((2, 3, 17)))}, ValueError, "of a stack"),
+        (lambda: {"transposed": True}, ValueError, r"\[in, out\] with K = 32"),
     ],
 )
 def test_bad_calls(options, error, message):
