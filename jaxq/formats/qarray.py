@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Self
 
 import jax
@@ -11,6 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxq.formats.dtypes import BF16, E8M0, F32
 from jaxq.formats.format import Format, get_format
+
+Index = int | slice | jax.Array | np.ndarray
 
 
 @jax.tree_util.register_dataclass
@@ -68,8 +71,60 @@ class QArray:
         return self.codes.ndim
 
     @property
+    def dtype(self) -> np.dtype:
+        """That of the values, which is `source_dtype`."""
+        return self.source_dtype
+
+    @property
     def nbytes(self) -> int:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Self:
+        """Of any axes but the last: integers, slices, and one array of integers. It never cuts a block."""
+        indices = index if isinstance(index, tuple) else (index,)
+        if len(indices) >= self.ndim:
+            raise IndexError(f"a QArray of shape {self.shape} keeps its last axis whole; dequantize it first")
+        arrays = [each for each in indices if not isinstance(each, slice) and np.ndim(each)]
+        if len(arrays) > 1 or not all(map(_is_index, indices)):
+            raise IndexError("a QArray takes integers, slices and at most one array of integers as indices")
+        q = self
+        for axis in reversed(range(len(indices))):
+            q = q._indexed(axis, indices[axis])
+        return q
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(self.shape[0]))
+
+    def per_member(self, axes: int = 1) -> Self:
+        """With any scale that a stack shares repeated along so many leading axes, as `scan` and `vmap` need."""
+
+        def repeated(part: jax.Array) -> jax.Array:
+            missing = (1,) * (axes - part.ndim)
+            return jnp.broadcast_to(part.reshape(part.shape + missing), self.shape[:axes] + part.shape[axes:])
+
+        if not 0 < axes <= self.ndim - (1 if self.format.block[0] in (1, None) else 2):
+            raise ValueError(f"{self.format.name} of shape {self.shape} has no {axes} axes of whole members")
+        return jax.tree.map(repeated, self)
+
+    def _indexed(self, axis: int, index: Index) -> Self:
+        length, height = self.shape[axis], self.format.block[0] or 1
+        if isinstance(index, int | np.integer) and not -length <= index < length:
+            raise IndexError(f"index {index} is out of range for axis {axis} of shape {self.shape}")
+        before = (slice(None),) * axis
+        codes, blocks = self.codes[(*before, index)], index
+        if height > 1 and axis == self.ndim - 2:
+            start, stop, step = index.indices(length) if isinstance(index, slice) else (0, 0, None)
+            if step != 1 or start % height or (stop % height and stop != length):
+                raise IndexError(f"{self.format.name} has blocks of {height} rows; take a slice of whole ones")
+            blocks = slice(start // height, -(-stop // height))
+        if self.format.per_tensor and math.prod(self.scales.shape[axis:]) == 1:
+            scales = self.scales.reshape(self.scales.shape[:axis] + (1,) * (codes.ndim - axis))
+        else:
+            scales = self.scales[(*before, blocks)]
+        global_scale = self.global_scale
+        if global_scale is not None and global_scale.ndim > axis:
+            global_scale = global_scale[(*before, index)]
+        return dataclasses.replace(self, codes=codes, scales=scales, global_scale=global_scale)
 
     def check(self) -> None:
         """Raises unless the parts fit each other. JAX rebuilds pytrees from any leaves, so ops call this."""
@@ -101,6 +156,12 @@ class QArray:
                 f"global_scale has shape {self.global_scale.shape}; "
                 f"it must be a scalar or match leading axes of {self.shape}"
             )
+
+
+def _is_index(index: object) -> bool:
+    if isinstance(index, jax.Array | np.ndarray | np.generic):
+        return jnp.issubdtype(index.dtype, np.integer)
+    return type(index) in (int, slice)
 
 
 Operand = jax.Array | QArray  # Of a product.

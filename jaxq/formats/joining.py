@@ -1,0 +1,34 @@
+"""`concatenate`."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.formats.format import format_with
+from jaxq.formats.qarray import QArray
+
+
+def concatenate(parts: Iterable[QArray]) -> QArray:
+    """Joins arrays of one format by their rows, the last axis but one. No value changes.
+
+    So a scale of a whole tensor becomes one for each row: `fp8` gives `fp8_row`, and NVFP4 a global scale for each.
+    """
+    parts = list(parts)
+    if not parts or not all(isinstance(each, QArray) and each.ndim > 1 for each in parts):
+        raise TypeError("concatenate takes one or more QArrays, of two axes or more")
+    kinds = {(q.format, q.dtype, q.shape[:-2], q.shape[-1], q.global_scale is None) for q in parts}
+    if len(kinds) > 1:
+        seen = ", ".join(f"{q.format.name} {q.dtype} {q.shape}" for q in parts)
+        raise ValueError(f"the parts are {seen}, but may differ only in their rows")
+    format, axis = parts[0].format, parts[0].ndim - 2
+    if any(q.shape[-2] % (format.block[0] or 1) for q in parts[:-1]):
+        raise ValueError(f"{format.name} has blocks of {format.block[0]} rows, so only the last part may cut one")
+    for each in parts:
+        each.check()
+    if format.has_outer_scale:
+        parts = [q.per_member(axis + 1) for q in parts]
+    joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
+    by_row = format_with(format.element, (1, None), format.scale_dtype) if format.per_tensor else format
+    return dataclasses.replace(joined, format=by_row)
