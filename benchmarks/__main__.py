@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 from benchmarks import (
+    autocast,
     bridge,
     chart,
     checkpoint,
@@ -40,6 +41,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "experts": experts.measure,
     "rotated": rotated.measure,
     "training": training.measure,
+    "autocast": autocast.measure,
     "convergence": convergence.measure,
     "upload": checkpoint.measure_uploads,
     "checkpoint": checkpoint.measure,

@@ -5,7 +5,19 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from benchmarks import bridge, checkpoint, convergence, decode, experts, matmul, memory_bound, packed, rotated, training
+from benchmarks import (
+    autocast,
+    bridge,
+    checkpoint,
+    convergence,
+    decode,
+    experts,
+    matmul,
+    memory_bound,
+    packed,
+    rotated,
+    training,
+)
 from benchmarks.convergence import SIZE
 from benchmarks.measurement import ROUNDS, Count, Curve, Row
 
@@ -111,6 +123,7 @@ TARGETS = {
     training.GROUPS["fp8"]: Target(_LEAST, _least_speedup, 1.45),
     training.GROUPS["fp8_row"]: Target(_LEAST, _least_speedup, 1.2),
     training.GROUPS["fp8_block"]: Target(_LEAST, _least_speedup, 1.2),
+    autocast.GROUP: Target("longest time over the hand-written calls'", _worst_slowdown, 1.03, is_upper_bound=True),
     convergence.FP8: Target("largest, over bf16's", _largest, 1.01, is_upper_bound=True),
     convergence.FP4: Target("over that of quantizing afterwards", _largest, 1, is_upper_bound=True),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),

@@ -13,6 +13,7 @@ from jaxq.checkpoint.shards import Shards
 from jaxq.checkpoint.writer import can_save, encode, save
 from jaxq.formats.codebook import Codebook, lloyd_max
 from jaxq.formats.format import Format, format_names, get_format
+from jaxq.formats.joining import concatenate
 from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray, Rotation
@@ -26,6 +27,16 @@ from jaxq.plan.architectures import NOT_QUANTIZED
 from jaxq.plan.patterns import is_skipped
 from jaxq.runtime import pickles
 from jaxq.runtime.explain import Explanation, explain
+from jaxq.transform import (
+    PackedParam,
+    autocast,
+    dot_general,
+    einsum,
+    merge_packed,
+    plan_params,
+    quantize_params,
+    split_packed,
+)
 
 __version__ = "0.1.0"
 
@@ -40,16 +51,21 @@ __all__ = [
     "Format",
     "MarkovCache",
     "Notes",
+    "PackedParam",
     "QArray",
     "RotatedArray",
     "Rotation",
     "Shards",
     "act_qdq",
     "amax",
+    "autocast",
     "batched_linear",
     "can_save",
+    "concatenate",
     "dequantize",
     "dequantize_rotated",
+    "dot_general",
+    "einsum",
     "encode",
     "explain",
     "fake_quantize",
@@ -65,12 +81,15 @@ __all__ = [
     "lossless_twin",
     "markov_cache",
     "markov_logits",
+    "merge_packed",
     "moe",
     "moe_combine",
     "moe_slots",
     "plan",
+    "plan_params",
     "plan_weights",
     "quantize",
+    "quantize_params",
     "quantize_rotated",
     "quantize_weights",
     "rmsquant",
@@ -79,6 +98,7 @@ __all__ = [
     "save",
     "shard",
     "shardings_of",
+    "split_packed",
     "swiglu_qdq",
     "swizzle_scales",
     "tile",

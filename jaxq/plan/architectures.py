@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 # Why a module stays wide by default, by patterns of the end of its name.
 SENSITIVE = {
-    "a head": ("*head", "lm_head.*", "classifier", "score"),
+    "a head": ("*head", "lm_head.*", "classifier", "score", "unembed*"),
     "a router": ("gate", "gate.*", "router", "router.*", "shared_expert_gate"),
     "engines need it wide": ("indexer.weights_proj", "eh_proj"),
 }

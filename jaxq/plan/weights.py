@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
@@ -42,7 +43,7 @@ class Weight:
 
     @property
     def module(self) -> str:
-        return self.name.removesuffix(".weight")
+        return re.sub(r"\.(weight|kernel|w)$", "", self.name)  # As torch, Flax and Haiku call it.
 
     @property
     def nbytes(self) -> int:

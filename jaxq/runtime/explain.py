@@ -11,14 +11,27 @@ from jaxq.runtime.device import home_of
 from jaxq.runtime.dispatch import Choice, listener
 
 
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What `autocast` does with a weight: its format, or None and why it stays wide."""
+
+    name: str
+    format: str | None
+    reason: str | None
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """The distinct choices, in the order in which they were made. It prints as a report."""
+    """The distinct choices, in the order in which they were made, and `autocast`'s weights. It prints as a report."""
 
     choices: tuple[Choice, ...]
+    weights: tuple[Outcome, ...] = ()
 
     def __repr__(self) -> str:
-        lines = []
+        lines = [
+            f"{repr(each.name)[1:-1]}: {', '.join(filter(None, (each.format or 'wide', each.reason)))}"
+            for each in self.weights
+        ]
         for choice in self.choices:
             lines.append(
                 f"{choice.op}: {choice.backend} on {choice.device}{', interpreted' if choice.interpreted else ''}"
@@ -43,12 +56,13 @@ def explain(fn: Callable[..., object], *args: PyTree, **kwargs: PyTree) -> Expla
         args, kwargs = jax.tree.unflatten(structure, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
         fn(*args, **kwargs)
 
-    choices: list[Choice] = []
+    events: list[Choice | Outcome] = []
 
-    def record(choice: Choice) -> None:
-        if choice not in choices:
-            choices.append(choice)
+    def record(event: Choice | Outcome) -> None:
+        if event not in events:
+            events.append(event)
 
     with listener(record), jax.default_device(home_of(arrays)):
         jax.eval_shape(call, arrays)
-    return Explanation(tuple(choices))
+    choices = tuple(each for each in events if isinstance(each, Choice))
+    return Explanation(choices, tuple(each for each in events if isinstance(each, Outcome)))

@@ -1,0 +1,104 @@
+"""`autocast`."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Concatenate, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from jaxq.formats.typing import PyTree
+from jaxq.plan import Plan
+from jaxq.runtime.dispatch import listener
+from jaxq.runtime.explain import Outcome
+from jaxq.training import Recipe, get_recipe
+from jaxq.transform.params import is_packed, view_of
+from jaxq.transform.products import Contraction, in_recipe, on_packed
+from jaxq.transform.survey import Survey
+from jaxq.transform.tracing import Traced
+from jaxq.transform.views import PackedView, View, WideView
+
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
+
+
+def autocast(
+    fn: Callable[Concatenate[PyTree, Args], Result],
+    recipe: str | Recipe | None = None,
+    *,
+    skip: Iterable[str] | None = None,
+    backend: str | None = None,
+) -> Callable[Concatenate[PyTree, Args], Result]:
+    """`fn(params, ...)`, in which each product of an activation with a weight of `params` is converted.
+
+    A packed weight's products run on its codes. Use the result under `jax.jit`, since each call traces `fn`.
+
+    Args:
+        fn: Any function that `jax.jit` could trace.
+        recipe: For the weights that are not packed. None leaves them as they are.
+        skip: Patterns of the weights to leave. They replace the default: embeddings, heads and routers.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    products = Products(None if recipe is None else stateless(recipe), backend)
+    if recipe is None and skip is not None:
+        raise ValueError("skip leaves weights out of a recipe; pass a recipe, or give skip to quantize_params")
+    patterns = skip if skip is None or isinstance(skip, str) else list(skip)
+
+    @functools.wraps(fn, updated=())
+    def converted(params: PyTree, /, *args: Args.args, **kwargs: Args.kwargs) -> Result:
+        traced = Traced(lambda params: fn(params, *args, **kwargs), params)
+        survey = Survey(traced)
+        plan = survey.plan(products.recipe.weight if products.recipe else {}, patterns)
+        followed = {name for name, weight in traced.weights.items() if is_packed(weight) or plan[name].format}
+        if listener.value is not None:
+            for outcome in _outcomes(traced, survey, plan, products.recipe):
+                listener.value(outcome)
+        elif not followed & survey.matrices.keys():
+            cure = "jaxq.explain tells why" if recipe else "pass a recipe, or params from jaxq.quantize_params"
+            warnings.warn(f"autocast converts no product of this function; {cure}", stacklevel=2)
+        return traced.run(products, traced.weights, followed=followed)
+
+    return converted
+
+
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """The `Handler` that computes."""
+
+    recipe: Recipe | None
+    backend: str | None
+
+    def multiply(self, x: jax.Array, w: View, contraction: Contraction, dtype: np.dtype) -> jax.Array | None:
+        if isinstance(w, PackedView):
+            return on_packed(x, w, contraction, dtype, self.backend)
+        assert isinstance(w, WideView)
+        return self.recipe and in_recipe(x, w, contraction, dtype, self.recipe, self.backend)
+
+    def reached(self, w: View, what: str) -> None:
+        if isinstance(w, PackedView) and "product" in what:
+            warnings.warn(f"{w.name} is decoded, which is slow, since it reaches {what}", stacklevel=1)
+
+
+def stateless(recipe: str | Recipe) -> Recipe:
+    recipe = get_recipe(recipe)
+    if recipe.history or recipe.stochastic:
+        need, instead = ("a history", "'fp8'") if recipe.history else ("a key", "the recipe without `stochastic`")
+        raise ValueError(
+            f"the recipe needs {need} for each layer, which the function has no place for; "
+            f"use {instead}, jaxq.nnx.train_model, or jaxq.training.linear"
+        )
+    return recipe
+
+
+def _outcomes(traced: Traced, survey: Survey, plan: Plan, recipe: Recipe | None) -> Iterator[Outcome]:
+    for name, step in plan.items():
+        if is_packed(weight := traced.weights[name]):
+            view, readers = view_of(name, weight), dict.fromkeys(survey.readers.get(name, ()))
+            assert isinstance(view, PackedView)
+            yield Outcome(name, view.source.format.name, f"decoded for {', '.join(readers)}" if readers else None)
+        elif step.format:
+            yield Outcome(name, step.format.name, None)
+        else:
+            yield Outcome(name, None, step.reason if recipe or step.weight.obstacle else "there is no recipe")

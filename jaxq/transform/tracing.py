@@ -1,0 +1,41 @@
+"""Calls a function with views in place of some of its parameters."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+
+from jaxq.formats.typing import PyTree
+from jaxq.transform.interpreter import Handler, Interpreter
+from jaxq.transform.params import is_packed, is_weight, named_leaves, view_of, with_leaves
+
+
+class Traced:
+    """`fn(params)`, traced once with wide weights. Its other arguments are its own affair, so they may be anything."""
+
+    def __init__(self, fn: Callable[[PyTree], PyTree], params: PyTree) -> None:
+        self.leaves = dict(named_leaves(params))
+        self.weights = {name: leaf for name, leaf in self.leaves.items() if is_weight(leaf)}
+
+        def flat(*wide: jax.Array) -> list[jax.Array]:
+            traced = with_leaves(params, dict(zip(self.weights, wide, strict=True)))
+            results, self._structure = jax.tree.flatten(fn(traced))
+            self._results = [_TRACED if isinstance(each, jax.Array) else each for each in results]
+            return [each for each in results if isinstance(each, jax.Array)]
+
+        self._jaxpr = jax.make_jaxpr(flat)(*map(_as_wide, self.weights.values()))
+
+    def run(self, handler: Handler, weights: Mapping[str, PyTree], *, followed: set[str]) -> PyTree:
+        """The products of those that are `followed` go to the handler."""
+        interpreter = Interpreter(handler)
+        args = [view_of(name, weights[name]) if name in followed else weights[name] for name in self.weights]
+        arrays = iter(interpreter.arrays(interpreter.run(self._jaxpr, args), "the function's result"))
+        results = [next(arrays) if each is _TRACED else each for each in self._results]
+        return jax.tree.unflatten(self._structure, results)
+
+
+_TRACED = object()
+
+
+def _as_wide(weight: PyTree) -> jax.Array | np.ndarray | jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda packed: view_of("a weight", packed).values(), weight) if is_packed(weight) else weight
