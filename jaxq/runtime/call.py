@@ -62,7 +62,11 @@ def _abstract_eval(
     *avals: jax.core.ShapedArray, kernel: Flat, **_others: Flat
 ) -> tuple[list[jax.core.ShapedArray], Set[Effect]]:
     traced = _trace(kernel, avals)
-    return _plain(traced.out_avals), traced.effects
+    results = _plain(traced.out_avals)
+    if mesh := next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.are_all_axes_auto), None):
+        # Only types tell the next op that it is on Auto axes.
+        results = [each.update(sharding=each.sharding.update(mesh=mesh)) for each in results]
+    return results, traced.effects
 
 
 def _lowering(parameter: str) -> Callable[..., PyTree]:

@@ -68,9 +68,9 @@ class Target:
         return Target(op or self.op, None if self.backend == "mosaic" else self.backend, self.device)
 
     def _without_kernel(self, definition: Callable[..., Result], *args: PyTree) -> Result:
-        """XLA cannot split a kernel, and would gather its operands on every device."""
-        problem = f"{self.op}: a kernel cannot be split over a mesh's Auto axes"
-        fix = "use Explicit axes or shard_map, or pass backend='xla'"
+        """Where `over_shards` has not split a kernel, XLA would gather its operands on every device."""
+        problem = f"{self.op}: the kernel cannot be split between devices here"
+        fix = "trace it under jax.set_mesh, with axes that are all Auto or all Explicit, or inside a shard_map of all"
         if self.backend is not None:
             raise ValueError(f"{problem}; {fix}")
         warnings.warn(f"{problem}, so the slower XLA back end runs; {fix}", stacklevel=1)

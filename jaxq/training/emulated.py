@@ -8,56 +8,57 @@ import numpy as np
 
 from jaxq.formats.bits import FRACTION, from_bits, to_bits
 from jaxq.formats.dtypes import BF16, F32
-from jaxq.formats.format import Format
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.rotation import hadamard_transform
-from jaxq.formats.sharding import Names
 from jaxq.ops.matmul import reference as matmul
 from jaxq.ops.quantize import reference as quantizers
 from jaxq.ops.quantize.api import dequantize, quantize_on
 from jaxq.runtime.dispatch import Target
+from jaxq.runtime.partitioning import shared_maximum
 from jaxq.runtime.shapes import pad_to, round_up
-from jaxq.training.recipes import Recipe
+from jaxq.training.casts import cast_weight
+from jaxq.training.layer import Layer
+from jaxq.training.recipes import ROTATED
 
-ROTATED = 32
 _DEPTH_MULTIPLE = 64  # Of the fastest product, and of every block.
 
 
-def quantized_weight(target: Target, w: jax.Array, format: Format) -> QArray:
+def quantized_weight(layer: Layer, w: jax.Array) -> QArray:
     """NVFP4's global scale is a power of two, which files hold exactly and fused projections can share."""
-    target, scale = target.beside_a_product(), None
+    target, format, scale = layer.target.beside_a_product(), layer.recipe.weight, None
+    if format.block[1] is None:  # Its scales may span shards.
+        rounded = cast_weight(layer, w, (format, None), None)[0]
+        assert rounded
+        return rounded
+    w = w.T if layer.transposed else w
     if format.two_level:
-        scale = from_bits((to_bits(target.run(quantizers.outer_scale, w, format=format)) + FRACTION) & ~FRACTION)
+        scale = shared_maximum(target.run(quantizers.outer_scale, w, format=format), layer.split("NK"))
+        scale = from_bits((to_bits(scale) + FRACTION) & ~FRACTION)
     return quantize_on(target, format, None, w, scale, None)
 
 
-def forward(
-    target: Target, recipe: Recipe, batch: Names, x: jax.Array, w: jax.Array, bias: jax.Array | None
-) -> tuple[jax.Array, Operand, QArray]:
-    qx = quantize_on(target.beside_a_product(), recipe.activation, batch, x, None, None) if recipe.activation else x
-    qw = quantized_weight(target, w, recipe.weight)
-    return _product(target, qx, qw, bias, x.dtype), qx, qw
+def forward(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, Operand, QArray]:
+    """One shard's product, and its operands."""
+    target, format = layer.target, layer.recipe.activation
+    qx = quantize_on(target.beside_a_product(), format, layer.split("#k"), x, None, None) if format else x
+    qw = quantized_weight(layer, w)
+    return _product(target, qx, layer.gathered(qw, "NK"), bias, layer.partial_dtype("k", x.dtype)), qx, qw
 
 
 def backward(
-    target: Target,
-    recipe: Recipe,
-    batch: Names,
-    w_dtype: np.dtype,
-    g: jax.Array,
-    x: Operand | None,
-    w: QArray | None,
-    key: jax.Array | None,
+    layer: Layer, w_dtype: np.dtype, g: jax.Array, x: Operand | None, w: QArray | None, key: jax.Array | None
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """The gradients at the rounded x and w, passed straight through the rounding."""
-    others = target.beside_a_product()
+    """One shard's gradients at the rounded x and w, passed straight through the rounding."""
+    target, recipe, others = layer.target, layer.recipe, layer.target.beside_a_product()
     key = key if recipe.stochastic else None
-    key = jax.random.fold_in(key, jax.lax.axis_index(batch)) if batch and key is not None else key
+    if key is not None and layer.split("#nk"):
+        key = jax.random.fold_in(key, jax.lax.axis_index(layer.split("#nk")))
 
     def widened(saved: Operand, dtype: np.dtype) -> jax.Array:
         return dequantize(saved, dtype, backend=others.backend) if isinstance(saved, QArray) else saved.astype(dtype)
 
-    def product(number: int, left: jax.Array, saved: Operand, dtype: np.dtype) -> jax.Array:
+    def product(number: int, left: jax.Array, saved: Operand, labels: tuple[str, str], dtype: np.dtype) -> jax.Array:
+        dtype = layer.partial_dtype(labels[1][0], dtype)
         if recipe.gradient is None:
             values = widened(saved, g.dtype)
             if target.device.interprets:  # On a CPU, XLA lacks a bf16 dot for some layouts.
@@ -68,11 +69,14 @@ def backward(
             values = pad_to(values, (len(values), round_up(values.shape[1], _DEPTH_MULTIPLE)))
             noise = None if key is None else jax.random.fold_in(key, 2 * number + side)
             rotated = _rotate(values) if recipe.hadamard else values
-            split = () if side and saved is w else batch
-            operands.append(quantize_on(others, recipe.gradient, split, rotated, None, noise))
+            operands.append(quantize_on(others, recipe.gradient, layer.split(labels[side]), rotated, None, noise))
         return _product(target, operands[0], operands[1], None, dtype)
 
-    return product(0, g, w, g.dtype) if w else None, None if x is None else product(1, g.T, x, w_dtype)
+    dx = product(0, g, layer.gathered(w, "NK"), ("#n", "nk"), g.dtype) if w else None
+    if x is None:
+        return dx, None
+    dw = product(1, g.T, x, ("n#", "#k"), w_dtype)
+    return dx, dw.T if layer.transposed else dw
 
 
 def _product(target: Target, x: Operand, w: QArray, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxq.formats.typing import PyTree
@@ -22,6 +23,7 @@ class _Static(NamedTuple):
     backend: str | None
     w_dtype: np.dtype
     bias_dtype: np.dtype | None
+    specs: tuple[PartitionSpec | None, ...]  # Of x, w and the bias.
 
     @property
     def options(self) -> dict[str, PyTree]:
@@ -65,7 +67,8 @@ def linear(
     if state is not None and len(state.shape) > 2:
         raise ValueError(f"state has shape {state.shape}, that of a stack; pass this layer's, as in state.at[index]")
     scales = None if state is None else scales_of(state[...], recipe)
-    static = _Static(recipe, bool(transposed), axis_name, backend, w.dtype, None if bias is None else bias.dtype)
+    specs = tuple(None if each is None else jax.typeof(each).sharding.spec for each in (x, w, bias))
+    static = _Static(recipe, bool(transposed), axis_name, backend, w.dtype, None if bias is None else bias.dtype, specs)
     return _linear(static, *_varying_alike(x, w, bias), scales, state, key)
 
 
@@ -110,7 +113,15 @@ def _backward(static: _Static, residuals: PyTree, g: jax.Array) -> tuple[jax.Arr
     dx, dw, dbias, amaxes = backward(saved, g, w_dtype=static.w_dtype, scales=scales, key=key, **static.options)
     if amaxes is not None:
         state[...] = recorded(state[...], amaxes)
-    return dx, dw, None if static.bias_dtype is None else dbias.astype(static.bias_dtype), None, None, None
+    gradients = dx, dw, None if static.bias_dtype is None else dbias.astype(static.bias_dtype)
+    return *map(_split_as, gradients, static.specs), None, None, None
+
+
+def _split_as(gradient: jax.Array | None, spec: PartitionSpec | None) -> jax.Array | None:
+    """An operand that was sliced to fit the other needs its gradient whole."""
+    if gradient is None or spec is None or (sharding := jax.typeof(gradient).sharding).spec == spec:
+        return gradient
+    return jax.sharding.reshard(gradient, sharding.update(spec=spec))
 
 
 _linear.defvjp(_forward, _backward)

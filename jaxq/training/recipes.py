@@ -6,6 +6,8 @@ from typing import NamedTuple
 from jaxq.formats.dtypes import E8M0, F32
 from jaxq.formats.format import FORMATS, Format, get_format
 
+ROTATED = 32  # The length of a run that `hadamard` rotates.
+
 
 class Recipe(NamedTuple):
     """How a linear layer's three products round their operands.

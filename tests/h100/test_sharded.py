@@ -1,8 +1,12 @@
 """Sharded programs compile for eight H100s, with their kernels and only the collectives that they need."""
 
 import functools
+import json
+import math
+import re
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AxisType
 
@@ -34,21 +38,20 @@ def mlp(mesh):
     return compile_for_h100(lambda x, up, down: jaxq.linear(jaxq.linear(x, up), down), *shapes, mesh=mesh)
 
 
-def test_column_and_row_parallel():
-    compiled = mlp(eight())
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+def test_column_and_row_parallel(kind):
+    compiled = mlp(eight(kind))
     assert compiled.hlo.count('custom_call_target="mosaic') == 2
     assert collectives(compiled.hlo) == ["all-reduce f32[16,4096]"]
 
 
-def test_auto_axes_say_that_no_kernel_runs():
-    with pytest.warns(UserWarning, match="may gather"), pytest.warns(UserWarning, match="slower XLA back end"):
-        compiled = mlp(eight(AxisType.Auto))
-    assert collectives(compiled.hlo) == ["all-reduce f32[16,4096]"]
-
-
-@pytest.mark.parametrize(("e", "i"), [("gpu", None), (None, "gpu")], ids=["expert", "tensor"])
-def test_expert_layers(e, i):
-    mesh = eight()
+@pytest.mark.parametrize(
+    ("e", "i", "kind"),
+    [("gpu", None, AxisType.Explicit), (None, "gpu", AxisType.Explicit), ("gpu", None, AxisType.Auto)],
+    ids=["expert", "tensor", "auto"],
+)
+def test_expert_layers(e, i, kind):
+    mesh = eight(kind)
     gate_up = on(mesh, quantized((32, 2, 2048, 5120), "mxfp4"), e, None, i)
     experts = jaxq.Experts.tree_unflatten(
         jaxq.get_variant("deepseek_v41"),
@@ -69,3 +72,41 @@ def test_data_parallel_training():
     compiled = compile_for_h100(both_passes, *shapes, mesh=mesh)
     assert compiled.hlo.count('custom_call_target="mosaic') == 2
     assert collectives(compiled.hlo) == ["all-reduce f32[2048,1024]", "all-reduce s32[2]"]  # The amaxes of x and g.
+
+
+def training_step(mesh, recipe, up, down):
+    """Of an MLP whose weights are [in, out], and split like that."""
+    layer = functools.partial(jaxq.training.linear, recipe=recipe, transposed=True)
+
+    def step(x, weights):
+        y, pull_back = jax.vjp(lambda x, up, down: layer(jax.nn.relu(layer(x, up)), down), x, *weights)
+        return pull_back(y)
+
+    weights = on(mesh, (1024, 4096), *up, dtype=F32), on(mesh, (4096, 1024), *down, dtype=F32)
+    compiled = compile_for_h100(step, on(mesh, (8, 1024, 1024), "data"), weights, mesh=mesh)
+    assert compiled.hlo.count('custom_call_target="mosaic') == 6
+    return [
+        (kind, dtype, math.prod(json.loads(shape))) for kind, dtype, shape in map(_parts, collectives(compiled.hlo))
+    ]
+
+
+def _parts(collective):
+    return re.fullmatch(r"(\S+) (\w+)(.*)", collective).groups()
+
+
+def test_fsdp_gathers_fp8_and_scatters_gradients():
+    mesh = jax.sharding.Mesh(h100s(8), ("data",), axis_types=(AxisType.Explicit,))
+    sent = training_step(mesh, "fp8_block", ["data"], [None, "data"])
+    size = 1024 * 4096
+    large = [each for each in sent if each[2] > size // 128**2]  # The others are amaxes and scales.
+    assert large == [("all-gather", "u8", size)] * 4 + [("reduce-scatter", "f32", size // 8)] * 2
+
+
+def test_fsdp_with_tensor_parallelism():
+    mesh = jax.sharding.Mesh(np.reshape(h100s(8), (2, 4)), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+    sent, size = training_step(mesh, "fp8", ["data", "model"], ["model", "data"]), 1024 * 4096
+    assert [each for each in sent if each[1] != "s32"] == [
+        *[("all-gather", "u8", size // 4)] * 4,
+        *[("all-reduce", "f32", 4096 * 1024)] * 2,  # The result, and x's gradient.
+        *[("reduce-scatter", "f32", size // 8)] * 2,
+    ]

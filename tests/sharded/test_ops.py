@@ -5,7 +5,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType
 
 import jaxq
 from tests import oracle
@@ -204,27 +203,6 @@ def test_shard_map_by_hand(mesh, backend):
 
     got = jax.jit(product)(*jax.device_put((x, w), (shardings.codes, shardings)))
     assert_product(got, exact_product(x, w), 1e-5)
-
-
-@pytest.mark.parametrize("spec", [("model", None), (None, "model")], ids=["column", "row"])
-def test_auto_axes_gather_no_weight(spec):
-    mesh = jax.make_mesh((8,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu"))
-    x, w = normal((2, 256), F32), jaxq.quantize(uneven((16, 256)), "nvfp4")
-    split = jaxq.shard(w, jax.NamedSharding(mesh, jax.P(*spec)))
-    got, sent = run_sharded(functools.partial(jaxq.linear, backend="xla"), x, split)
-    assert_product(got, exact_product(x, w), 1e-5)
-    assert set(sent) <= {"all-reduce f32[2,16]"}
-    with pytest.raises(ValueError, match="Auto axes; use Explicit axes or shard_map"):
-        jax.jit(functools.partial(jaxq.linear, backend="triton"))(x, split)
-
-
-def test_weights_on_auto_axes_are_not_gathered_silently():
-    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
-    experts = jaxq.Experts(*(jaxq.shard(w, jax.NamedSharding(mesh, jax.P("model"))) for w in matrices(2, None)))
-    with pytest.warns(UserWarning, match="moe: .* may gather weights"):
-        jax.jit(jaxq.moe).trace(normal((1, 192)), experts, *routing(1, 2, 1))
-    with pytest.warns(UserWarning, match="linear: .* may gather weights"):
-        jax.jit(jaxq.linear).trace(normal((1, 64)), experts.down[0])
 
 
 @pytest.mark.parametrize("shape", [(2,), (2, 4)], ids=str)

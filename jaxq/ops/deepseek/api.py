@@ -81,7 +81,7 @@ def _swiglu_qdq(
         return straight_through(rounded, smooth_gated(*matrices, ExpertVariant(limit))).reshape(gate.shape)
 
     factor = None if route_weight is None else route_weight.reshape(gate.shape[:-1])
-    return over_shards(shard, "*k", gate=(gate, "*k"), up=(up, "*k"), route_weight=(factor, "*"))
+    return over_shards(shard, "*k", target, gate=(gate, "*k"), up=(up, "*k"), route_weight=(factor, "*"))
 
 
 def moe_combine(parts: ArrayLike, shared: ArrayLike | None, ids: ArrayLike, *, backend: str | None = None) -> jax.Array:
@@ -105,7 +105,7 @@ def moe_combine(parts: ArrayLike, shared: ArrayLike | None, ids: ArrayLike, *, b
 @functools.partial(jax.jit, static_argnums=0)
 def _moe_combine(target: Target, parts: jax.Array, shared: jax.Array | None, ids: jax.Array) -> jax.Array:
     shard = functools.partial(_combine_shard, target)
-    return over_shards(shard, "*h", parts=(parts, "*_h"), shared=(shared, "*h"), ids=(ids, "*_"))
+    return over_shards(shard, "*h", target, parts=(parts, "*_h"), shared=(shared, "*h"), ids=(ids, "*_"))
 
 
 def _combine_shard(target: Target, _: Axes, parts: jax.Array, shared: jax.Array | None, ids: jax.Array) -> jax.Array:
@@ -192,4 +192,6 @@ def _markov_logits(
         return straight_through(y, smooth_markov_logits(*rows)).reshape(base.shape)
 
     cached = cache, MarkovCache("_", "_v") if cache else ""
-    return over_shards(shard, "*v", base=(base, "*v"), prev=(prev, "*"), w1=(w1, ""), w2=(w2, "v_"), cache=cached)
+    return over_shards(
+        shard, "*v", target, base=(base, "*v"), prev=(prev, "*"), w1=(w1, ""), w2=(w2, "v_"), cache=cached
+    )

@@ -23,7 +23,7 @@ from jaxq.ops.quantize.api import dequantize
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
-from jaxq.runtime.partitioning import Axes, over_shards, warn_of_auto_axes
+from jaxq.runtime.partitioning import Axes, over_shards
 from jaxq.runtime.shapes import as_rows
 
 
@@ -40,7 +40,6 @@ def moe(x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, b
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     x, ids, weights = _checked(x, experts, ids, weights)
-    warn_of_auto_axes("moe", backend, experts)
     return _over_shards(_moe, "*_", target_for("moe", backend, x, experts), experts, x, ids, weights)
 
 
@@ -53,7 +52,6 @@ def moe_slots(
         Each slot's input to `down`, [..., k, I], and its weighted result in f32, [..., k, H]. With no expert, zeros.
     """
     x, ids, weights = _checked(x, experts, ids, weights)
-    warn_of_auto_axes("moe_slots", backend, experts)
     return _over_shards(
         _moe_slots, ("*_i", "*__"), target_for("moe_slots", backend, x, experts), experts, x, ids, weights
     )
@@ -88,7 +86,7 @@ def _over_shards(
         return Experts.tree_unflatten(layer.variant, (f"{e}_{i}_", f"{e}_{i}", f"{e}_{i}", f"{e}_", shared))
 
     layer, shard = (experts, labels(experts, "e", "i")), functools.partial(body, target)
-    return over_shards(shard, results, experts=layer, x=(x, "*_"), ids=(ids, "*_"), weights=(weights, "*_"))
+    return over_shards(shard, results, target, experts=layer, x=(x, "*_"), ids=(ids, "*_"), weights=(weights, "*_"))
 
 
 def _moe(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> jax.Array:

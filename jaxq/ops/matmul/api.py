@@ -19,7 +19,7 @@ from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
 from jaxq.runtime.groups import Groups
-from jaxq.runtime.partitioning import Axes, over_shards, warn_of_auto_axes
+from jaxq.runtime.partitioning import Axes, over_shards
 
 
 def linear(
@@ -57,7 +57,6 @@ def linear(
     elif act_scale is not None:
         raise ValueError("act_scale is the scale for act_format; pass act_format too")
     out_dtype = arguments.out_dtype_for(out_dtype, x, WIDE_DTYPES + FP8_DTYPES)
-    warn_of_auto_axes("linear", backend, w)
     return linear_on(
         target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale
     )
@@ -99,6 +98,7 @@ def linear_on(
     return over_shards(
         shard,
         result,
+        target,
         x=(x, rows),
         rounded_x=(rounded_x, rows),
         w=(w, weight),
@@ -132,7 +132,6 @@ def batched_linear(
     out_format = None if out_format is None else get_format(out_format)
     if out_format and w.shape[0] * w.shape[1] % out_format.codes_per_byte:
         raise ValueError(f"w has shape {w.shape}, but {out_format.name} packs two codes to a byte; make G * R even")
-    warn_of_auto_axes("batched_linear", backend, w)
     return _batched_linear(target_for("batched_linear", backend, x, w), out_dtype, out_format, x, w)
 
 
@@ -185,7 +184,6 @@ def grouped_linear(
         act_format = arguments.row_local("act_format", get_format(act_format))
         x = arguments.quantizable(x, act_format)
     out_dtype = arguments.out_dtype_for(out_dtype, x)
-    warn_of_auto_axes("grouped_linear", backend, w)
     return _grouped_linear(target_for("grouped_linear", backend, x, w), act_format, out_dtype, x, w, bias, sizes)
 
 

@@ -74,7 +74,7 @@ def quantize_on(
 
     results = "*k", "" if format.per_tensor else "*k" if format.block[1] else "*_", ""
     codes, scales, global_scale = over_shards(
-        shard, results, x=(lax.stop_gradient(x), "*k"), scale=(scale, ""), noise=(_noise_for(x, key), "*k")
+        shard, results, target, x=(lax.stop_gradient(x), "*k"), scale=(scale, ""), noise=(_noise_for(x, key), "*k")
     )
     return QArray(codes, scales, global_scale, format, x.dtype)
 
@@ -126,7 +126,7 @@ def _dequantize(target: Target, dtype: np.dtype, q: QArray) -> jax.Array:
     def shard(_: Axes, q: QArray) -> jax.Array:
         return target.run(reference.dequantize, *parts(q), format=q.format, dtype=dtype).reshape(q.shape)
 
-    return over_shards(shard, "*", q=(lax.stop_gradient(q), "*"))
+    return over_shards(shard, "*", target, q=(lax.stop_gradient(q), "*"))
 
 
 def fake_quantize(
@@ -186,7 +186,7 @@ def fake_quantize_on(
         )
 
     frozen = jax.lax.stop_gradient(x)
-    rounded = over_shards(shard, "*k", x=(frozen, "*k"), scale=(scale, ""), noise=(_noise_for(x, key), "*k"))
+    rounded = over_shards(shard, "*k", target, x=(frozen, "*k"), scale=(scale, ""), noise=(_noise_for(x, key), "*k"))
     return straight_through(rounded, x)
 
 
@@ -216,7 +216,7 @@ def _amax(target: Target, x: jax.Array) -> jax.Array:
     def shard(axes: Axes, x: jax.Array) -> jax.Array:
         return shared_maximum(target.run(reference.amax, jnp.atleast_2d(x)).reshape(()), axes("*"))
 
-    return over_shards(shard, "", x=(lax.stop_gradient(x), "*"))
+    return over_shards(shard, "", target, x=(lax.stop_gradient(x), "*"))
 
 
 def lossless_twin(

@@ -21,7 +21,7 @@ from jaxq.ops.rotated.reference import Coded, decode, rms_norm
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
-from jaxq.runtime.partitioning import Axes, over_shards, warn_of_auto_axes
+from jaxq.runtime.partitioning import Axes, over_shards
 from jaxq.runtime.shapes import as_rows
 
 _LONGEST_SUM = 2**17  # Of products of int8 levels, in int32.
@@ -80,7 +80,7 @@ def _rmsquant_on(target: Target, rms_eps: float, x: jax.Array, *parameters: PyTr
         packed, norms = target.run(reference.rmsquant, *inputs, rms_eps=rms_eps)
         return packed.reshape(*leading, width // 2), norms.reshape(leading)
 
-    return over_shards(shard, ("*_", "*"), x=(x, "*_"), parameters=(parameters, ""))
+    return over_shards(shard, ("*_", "*"), target, x=(x, "*_"), parameters=(parameters, ""))
 
 
 def quantize_rotated(
@@ -182,7 +182,6 @@ def rotated_linear(
     elif norm_weight is not None:
         norm_weight = arguments.for_each_column("norm_weight", norm_weight, w.shape[1])
     options = arguments.positive("rms_eps", rms_eps), arguments.out_dtype_for(out_dtype, x)
-    warn_of_auto_axes("rotated_linear", backend, w)
     target = target_for("rotated_linear", backend, x, w)
     return _rotated_linear(target, *options, x, w, arguments.bias_for(bias, w), norm_weight)
 
@@ -229,6 +228,7 @@ def _rotated_linear(
     return over_shards(
         shard,
         "*n",
+        target,
         x=(None if isinstance(x, RotatedArray) else x, "*_"),
         coded=(coded, ("*_", "*")),
         w=((w.codes, w.norms), ("n_", "n")),
