@@ -169,14 +169,18 @@ def test_markov_logits_use_the_tensor_cores():
     assert "mma" in kernels(jaxq.markov_logits, base, jax.ShapeDtypeStruct((5,), "int32"), w, w, cache)
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_delayed", "fp8_row", "fp8_block"])
-def test_training_runs_three_products_on_the_fp8_cores(recipe):
+@pytest.mark.parametrize(
+    ("recipe", "transposed"),
+    [*((name, False) for name in ["fp8", "fp8_delayed", "fp8_row", "fp8_block"]), ("fp8_delayed", True)],
+)
+def test_training_runs_three_products_on_the_fp8_cores(recipe, transposed):
     def both_passes(x, w, g, scales):
-        options = {"recipe": recipe, "scales": scales if recipe == "fp8_delayed" else None}
+        options = {"recipe": recipe, "transposed": transposed, "scales": scales if recipe == "fp8_delayed" else None}
         y, saved = jaxq.training.forward(x, w, **options)
         return y, jaxq.training.backward(saved, g, w_dtype=BF16, **options)[:2]
 
-    shapes = [jax.ShapeDtypeStruct(shape, BF16) for shape in ((8192, 4096), (14336, 4096), (8192, 14336))]
+    w = (4096, 14336) if transposed else (14336, 4096)
+    shapes = [jax.ShapeDtypeStruct(shape, BF16) for shape in ((8192, 4096), w, (8192, 14336))]
     compiled = compile_for_h100(both_passes, *shapes, jax.ShapeDtypeStruct((3,), F32))
     assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes
     assert len(re.findall(r'custom_call_target="mosaic', compiled.hlo)) == 3
