@@ -80,6 +80,8 @@ def backward(
     whole: Layer, w_dtype: np.dtype, saved: Saved, g: jax.Array, given: list[jax.Array | None], key: jax.Array | None
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
     (x_format, x_labels), (w_format, w_labels) = _saved_layouts(whole.recipe)
+    if g.ndim == 1:  # Under vmap, XLA's simplifier goes in circles on a constant one. A matrix has a barrier already.
+        g = jax.lax.optimization_barrier(g)
 
     def shard(
         axes: Axes, saved: Saved, g: jax.Array, given: list[jax.Array | None], key: jax.Array | None

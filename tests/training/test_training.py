@@ -238,6 +238,13 @@ def test_each_examples_gradient():
     assert_product(got[1], np.outer(rounded(g[1:2], "fp8"), rounded(x[1:2], "fp8")), 1e-3)
 
 
+@pytest.mark.slow
+def test_xla_logs_nothing_for_stacked_weights(capfd):
+    x, w = normal((4, 64), F32), normal((4, 64, 64), F32)
+    jax.jit(jax.grad(lambda x, w: jax.vmap(training.linear)(x, w).sum())).lower(x, w).compile()
+    assert "simplification loop" not in capfd.readouterr().err
+
+
 def test_a_second_derivative_is_refused():
     x, w, _ = operands(4, 4, 32)
     slope = jax.grad(lambda x, w: training.linear(x, w).sum())
