@@ -4,10 +4,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import jax
 import numpy as np
 from jax._src import config, core, sharding_impls
 from jax._src.lib import xla_client
 from jax.interpreters.mlir import LoweringRuleContext
+from jax.sharding import AbstractMesh
 from jaxlib.mlir import ir
 
 if TYPE_CHECKING:
@@ -30,6 +32,25 @@ def is_partitioned(context: LoweringRuleContext) -> bool:
     if isinstance(axes, sharding_impls.SPMDAxisContext):
         return any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
     return isinstance(axes, sharding_impls.ShardingContext) and axes.num_devices > 1
+
+
+def on_mesh(context: LoweringRuleContext, mesh: AbstractMesh) -> LoweringRuleContext | None:
+    """What `custom_partitioning` needs to be lowered, or None where it cannot be: no export can hold its callback.
+
+    Its devices only stand for places in the mesh, so any will do.
+    """
+    module, axes = context.module_context, context.module_context.axis_context
+    devices = tuple((module.backend or jax).devices()[: mesh.size])
+    is_spanned = isinstance(axes, sharding_impls.ShardingContext) and axes.num_devices == len(devices) == mesh.size
+    if module.lowering_parameters.for_export or not is_spanned:
+        return None
+    return context.replace(
+        module_context=module.replace(axis_context=sharding_impls.ShardingContext(mesh.size, devices, mesh))
+    )
+
+
+def is_tracing() -> bool:
+    return not core.trace_ctx.is_top_level()
 
 
 def vmapped_mesh_axes() -> frozenset[Hashable]:

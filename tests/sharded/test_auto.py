@@ -68,6 +68,20 @@ def test_a_mesh_that_no_argument_is_on(mesh):
         assert jax.jit(jaxq.amax)(x) == np.abs(x).max()
 
 
+def test_a_jit_over_meshes_of_two_shapes(put):
+    x, row = uneven((8, 32)), jax.sharding.Mesh(jax.devices("cpu"), ("row",))
+    both = jax.jit(lambda *arrays: [jaxq.fake_quantize(each, "fp8") for each in arrays])
+    for got in both(put(x, "data", "model"), jax.device_put(x, jax.NamedSharding(row, jax.P("row")))):
+        assert_same_bits(got, oracle.quantize(x, "fp8").values(F32))
+
+
+def test_an_export(put):
+    x = put(uneven((8, 32)), "data")
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.typeof(x).sharding)
+    exported = jax.export.export(jax.jit(lambda x: jaxq.fake_quantize(x, "fp8")), platforms=["cpu"])(shape)
+    assert_same_bits(exported.call(x), oracle.quantize(np.asarray(x), "fp8").values(F32))
+
+
 def test_stochastic_training_takes_its_key(put):
     (x, w, g), recipe = operands(128, 32, 32), training.get_recipe("mxfp8", stochastic=True)
     gradient = jax.jit(lambda key, *arrays: both_passes(*arrays, recipe=recipe, key=key)[2])

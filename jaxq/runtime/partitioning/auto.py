@@ -1,23 +1,18 @@
 """Auto axes, where only XLA knows how arguments are split. `custom_partitioning` hears that as it compiles."""
 
 import functools
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
-from jax.custom_batching import custom_vmap
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh
 
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import units_of
 from jaxq.formats.typing import PyTree
 from jaxq.runtime.partitioning.axes import Axes
-from jaxq.runtime.partitioning.choice import partition
 from jaxq.runtime.partitioning.labels import Arguments, labelled, rank_of_rows
 from jaxq.runtime.partitioning.program import Program, ports_of
-from jaxq.runtime.partitioning.propagation import sharding_rule
+from jaxq.runtime.partitioning.split import call_split
 
 
 def mesh_of(values: PyTree) -> AbstractMesh | None:
@@ -50,7 +45,7 @@ def over_shards(
 
     @jax.custom_jvp
     def split(*values: PyTree) -> PyTree:
-        return jax.tree.unflatten(structure, _partitioned(program)(*jax.tree.leaves(values)))
+        return jax.tree.unflatten(structure, call_split(program, *jax.tree.leaves(values)))
 
     split.defjvp(lambda primals, tangents: (split(*primals), jax.jvp(on_whole_arrays, primals, tangents)[1]))
     return split(*values)
@@ -91,26 +86,3 @@ def _program(
     return Program(
         mesh, op, on_leaves, list(ports_of(arrays, whole)), list(ports_of(list(labelled(results)), whole)), rows
     )
-
-
-def _partitioned(program: Program) -> Callable[..., list[jax.Array]]:
-    """`custom_partitioning` has no rule for `vmap`, whose batch becomes one more label."""
-    on_whole_arrays = jax.jit(functools.partial(program.body, Axes()))  # It hides constants, which JAX would refuse.
-    split = custom_partitioning(lambda *operands: on_whole_arrays(*operands))
-    split.def_partition(
-        functools.partial(partition, program), decode_shardings=False, sharding_rule=sharding_rule(program)
-    )
-
-    @custom_vmap
-    def batchable(*operands: jax.Array) -> list[jax.Array]:
-        if not jax.config.values["jax_remove_custom_partitioning_ptr_from_cache_key"]:
-            return split(*operands)
-        # The persistent cache does not see the body, and would confuse two whose arrays are alike.
-        with set_xla_metadata(jaxq_program=uuid.uuid4().hex):
-            return split(*operands)
-
-    @batchable.def_vmap
-    def _(size: int, is_batched: Sequence[bool], *operands: jax.Array) -> tuple[list[jax.Array], list[bool]]:
-        return _partitioned(program.vmapped(size, is_batched))(*operands), [True] * len(program.results)
-
-    return batchable

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
-import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, Sharding
 
 from jaxq.formats.sharding import Names, count_of, refuse_cuts, spec_of
@@ -21,9 +20,6 @@ def partition(
     program: Program, mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
 ) -> tuple[Mesh, Local, list[NamedSharding], tuple[NamedSharding, ...]]:
     """`custom_partitioning`'s callback: what each device runs, and the shardings of its results and operands."""
-    if mesh.empty:  # JAX finds it only among the arguments of `jit`.
-        devices = list(results[0].sharding.devices_indices_map((program.mesh.size,) * results[0].ndim))
-        mesh = Mesh(np.reshape(devices, program.mesh.axis_sizes), program.mesh.axis_names)
     whole = Axes(mesh.abstract_mesh, rank=len(program.rows))
     wishes = _wishes(program, mesh, [each.sharding for each in (*results, *operands)])
     axes = functools.reduce(functools.partial(_granted, program), wishes, whole)

@@ -29,7 +29,7 @@ class Port(NamedTuple):
         return self._replace(shape=(size, *self.shape), labels=(label, *self.labels))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     """`body(axes, *operands)` gives a list of results.
 
