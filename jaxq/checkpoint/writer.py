@@ -18,6 +18,7 @@ from jaxq.checkpoint.entries import Scheme, Tensor, all_finite
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.fusion import share_global_scale
 from jaxq.checkpoint.location import CONFIG, Json, json_text, read_json_if_present, resolve
+from jaxq.checkpoint.members import with_stacks_parted
 from jaxq.checkpoint.opening import open_checkpoint
 from jaxq.checkpoint.spool import write_shards
 from jaxq.checkpoint.staging import is_weights, staged
@@ -78,7 +79,7 @@ def save(
     with staged(folder, find_config) as stage:
         for file in files:
             shutil.copyfile(file, stage / file.name)
-        write(tensors, stage, dialect, configs[0], max_shard_bytes)
+        write(with_stacks_parted(tensors), stage, dialect, configs[0], max_shard_bytes)
 
 
 def encode(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Iterable
-from typing import TypeVar, cast
+from typing import TypeGuard, TypeVar, cast
 
 import jax
 from flax import nnx
@@ -11,7 +11,10 @@ from jaxq import training
 from jaxq.checkpoint.notes import Notes
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
-from jaxq.nnx.layers import Linear, PackedLinear, RotatedLinear, is_convertible, of_each_kernel
+from jaxq.nnx.layers.kernels import FlaxLayer, is_plain_product, matrices_shape, of_each_matrix
+from jaxq.nnx.layers.packed import PackedGeneral, PackedLayer, PackedLinear
+from jaxq.nnx.layers.rotated import RotatedLinear
+from jaxq.nnx.layers.trained import TRAINED, TrainedLayer
 from jaxq.ops.quantize import quantize
 from jaxq.plan import Formats, Weight, make_plan
 from jaxq.training import Recipe
@@ -20,60 +23,64 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 def train_model(model: Model, recipe: str | Recipe, *, skip: Iterable[str] = ("lm_head",), seed: int = 0) -> Model:
-    """Makes each `nnx.Linear` a `jaxq.nnx.Linear`, in place, and returns the model. Its parameters stay the same.
+    """Makes each `nnx.Linear`, `LinearGeneral` and `Einsum` jaxq's, in place, and returns the model.
+
+    Its parameters stay the same.
 
     Args:
-        model: Subclasses of `nnx.Linear`, which may do more, are left alone.
+        model: Subclasses of those, which may do more, are left alone.
         recipe: A name or a `Recipe`. With a history, call `advance` after each update.
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
         seed: For stochastic rounding.
     """
     recipe = training.get_recipe(recipe)
-    layers = {name: layer for name, (layer, _) in _layers(model, recipe.weight, skip).items()}
-    for name, layer in layers.items():
-        if layer.kernel.ndim > 2 and (recipe.history or recipe.stochastic):
-            raise ValueError(f"{name} is a stack of layers, which cannot share one state or key; use another recipe")
-    for number, layer in enumerate(layers.values()):
-        layer.__class__ = Linear
-        assert isinstance(layer, Linear)
+    for number, (layer, _) in enumerate(_layers(model, recipe.weight, skip)):
+        layer.__class__ = TRAINED.get(type(layer), type(layer))  # type: ignore[assignment]
+        assert isinstance(layer, TrainedLayer)
         layer._adopt(recipe, jax.random.fold_in(jax.random.key(seed), number))
     return model
 
 
 def advance(model: nnx.Module) -> None:
     """Ends a step of delayed scaling. With any other recipe it does nothing."""
-    training.advance([each.scaling for _, each in nnx.iter_graph(model) if isinstance(each, Linear)])
+    training.advance([each._state for _, each in nnx.iter_graph(model) if isinstance(each, TrainedLayer)])
 
 
 def quantize_model(
     model: Model, format: Formats, *, act_format: str | Format | None = None, skip: Iterable[str] = ("lm_head",)
 ) -> Model:
-    """Makes each linear layer a `PackedLinear`, in place, and returns the model. On an error nothing changes.
+    """Packs the layers that `train_model` would convert, in place, and returns the model. On an error nothing changes.
 
     A layer that was trained in this format keeps the weight that it was trained with. `skip` is `train_model`'s.
     `format` may be a mapping from patterns to formats or None, in which the first match wins.
     """
     act_format = None if act_format is None else get_format(act_format)
 
-    def packed(layer: nnx.Linear, format: Format) -> PackedLinear:
-        if isinstance(layer, Linear) and layer.recipe.weight == format:
-            return PackedLinear(layer, layer.quantized_weight(), act_format)
-        return PackedLinear(layer, of_each_kernel(functools.partial(quantize, format=format), layer), act_format)
+    def rounded(layer: FlaxLayer, format: Format) -> QArray:
+        if isinstance(layer, TrainedLayer) and layer.recipe.weight == format:
+            return layer.quantized_weight()
+        return of_each_matrix(functools.partial(quantize, format=format), layer)
 
-    for layer, replacement in [(layer, packed(layer, own)) for layer, own in _layers(model, format, skip).values()]:
-        # So that whatever refers to the layer sees the new one.
-        layer.__class__ = PackedLinear  # type: ignore[assignment]
-        vars(layer).clear()
-        vars(layer).update(vars(replacement))
+    for layer, weight in [(layer, rounded(layer, own)) for layer, own in _layers(model, format, skip)]:
+        pack(layer, weight, act_format)
     return model
 
 
+def pack(layer: FlaxLayer, weight: QArray, act_format: Format | None) -> None:
+    """In place, so that whatever refers to the layer sees the new one."""
+    is_linear = isinstance(layer, nnx.Linear)
+    packed = (PackedLinear if is_linear else PackedGeneral)(layer, weight, act_format)  # type: ignore[arg-type]
+    layer.__class__ = type(packed)  # type: ignore[assignment]
+    vars(layer).clear()
+    vars(layer).update(vars(packed))
+
+
 def export(model: nnx.Module) -> dict[str, jax.Array | QArray]:
-    """The parameters by dotted name, for `jaxq.save`. A converted layer has a rounded "weight", [out, in].
+    """The parameters by dotted name, for `jaxq.save` and `load`. A converted layer has a rounded "weight", [out, in].
 
     A `RotatedLinear` has the fields of its `RotatedArray` instead.
     """
-    layers = {path: each for path, each in nnx.iter_graph(model) if isinstance(each, Linear | PackedLinear)}
+    layers = {path: each for path, each in nnx.iter_graph(model) if isinstance(each, TrainedLayer | PackedLayer)}
     tensors = {(*path, "weight"): each.quantized_weight() for path, each in layers.items()}
     for path, each in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))):
         if path[-1] != "kernel" or path[:-1] not in layers:
@@ -82,28 +89,38 @@ def export(model: nnx.Module) -> dict[str, jax.Array | QArray]:
         if isinstance(each, RotatedLinear):
             tensors |= {(*path, field): part for field, part in each.quantized_weight()._asdict().items()}
     act_formats = {
-        _name(path): format
+        name_of(path): format
         for path, each in layers.items()
-        if (format := each.recipe.activation if isinstance(each, Linear) else each.act_format)
+        if (format := each.recipe.activation if isinstance(each, TrainedLayer) else each.act_format)
     }
-    return Notes(act_formats, is_trained=True).on({_name(path): value for path, value in tensors.items()})
+    return Notes(act_formats, is_trained=True).on({name_of(path): value for path, value in tensors.items()})
 
 
-def _layers(model: nnx.Module, format: Formats, skip: Iterable[str]) -> dict[str, tuple[nnx.Linear, Format]]:
-    """Those that the plan converts. It always gets a `skip`: NNX has no hook by which an older state could load."""
-    modules = {_name(path): each for path, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)}
-    weights = [
-        Weight(name, each.kernel.shape, each.kernel.dtype.itemsize, is_product=True, is_transposed=True)
-        if is_convertible(each)
-        else Weight(name, (), 0)
-        for name, each in modules.items()
-    ]
+def is_convertible(module: object) -> TypeGuard[FlaxLayer]:
+    return type(module) in (*TRAINED, *TRAINED.values()) and is_plain_product(cast(FlaxLayer, module))
+
+
+def _layers(model: nnx.Module, format: Formats, skip: Iterable[str]) -> list[tuple[FlaxLayer, Format]]:
+    """Those that the plan converts. It always gets a `skip`, so that a router stays as release 0.1 converted it."""
+    modules = {name_of(path): each for path, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)}
+    weights = [_weight(name, each) if is_convertible(each) else Weight(name, (), 0) for name, each in modules.items()]
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    formats = make_plan(weights, format, skip=patterns).formats
-    if not formats:
-        raise ValueError(f"{type(model).__name__} holds no nnx.Linear to convert outside skip={patterns}")
-    return {name: (cast(nnx.Linear, modules[name]), each) for name, each in formats.items()}
+    plan = make_plan(weights, format, skip=patterns)
+    layers = [
+        (cast(FlaxLayer, modules[name]), own)
+        for name, own in plan.formats.items()
+        if isinstance(modules[name], nnx.Linear) or plan[name].weight.shape[-1] % own.codes_per_byte == 0
+    ]
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} holds no nnx.Linear, LinearGeneral or Einsum to convert outside skip={patterns}"
+        )
+    return sorted(layers, key=lambda each: not isinstance(each[0], nnx.Linear))  # A seed gives those the same keys.
 
 
-def _name(path: tuple[Hashable, ...]) -> str:
+def _weight(name: str, layer: FlaxLayer) -> Weight:
+    return Weight(name, matrices_shape(layer), layer.kernel.dtype.itemsize, is_product=True)
+
+
+def name_of(path: tuple[Hashable, ...]) -> str:
     return ".".join(map(str, path))

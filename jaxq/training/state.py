@@ -9,6 +9,7 @@ import inspect
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxq.formats import scales
 from jaxq.formats.bits import magnitude
@@ -21,9 +22,17 @@ from jaxq.training.recipes import Recipe, get_recipe
 
 def new_state(recipe: str | Recipe = "fp8_delayed") -> jax.Ref:
     """A `jax.Ref` for one layer. Store `state[...]`, and restore it by assigning to that."""
+    return ref_of(initial(get_recipe(recipe)))
+
+
+def initial(recipe: Recipe, stack: tuple[int, ...] = ()) -> jax.Array:
+    return jnp.zeros((*stack, 3, 1 + recipe.history), F32)
+
+
+def ref_of(state: ArrayLike) -> jax.Ref:
     # Where JAX differentiates Refs by default, `jax.checkpoint` refuses them.
     options: dict[str, PyTree] = {"grad": False} if "grad" in inspect.signature(jax.new_ref).parameters else {}
-    return jax.new_ref(jnp.zeros((3, 1 + get_recipe(recipe).history), F32), **options)
+    return jax.new_ref(jnp.asarray(state), **options)
 
 
 def advance(states: PyTree) -> None:

@@ -13,7 +13,7 @@ from jaxq.formats.typing import PyTree
 from jaxq.plan import Plan
 from jaxq.runtime.dispatch import listener
 from jaxq.runtime.explain import Outcome
-from jaxq.training import Recipe, get_recipe
+from jaxq.training import Recipe, get_recipe, linear
 from jaxq.transform.params import is_packed, view_of
 from jaxq.transform.products import Contraction, in_recipe, on_packed
 from jaxq.transform.survey import Survey
@@ -65,16 +65,21 @@ def autocast(
 
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """The `Handler` that computes."""
+    """The `Handler` that computes. A state or a key is for a function that has only one product."""
 
     recipe: Recipe | None
     backend: str | None
+    state: jax.Ref | None = None
+    key: jax.Array | None = None
 
     def multiply(self, x: jax.Array, w: View, contraction: Contraction, dtype: np.dtype) -> jax.Array | None:
         if isinstance(w, PackedView):
             return on_packed(x, w, contraction, dtype, self.backend)
         assert isinstance(w, WideView)
-        return self.recipe and in_recipe(x, w, contraction, dtype, self.recipe, self.backend)
+        if self.recipe is None:
+            return None
+        product = functools.partial(linear, recipe=self.recipe, state=self.state, key=self.key, backend=self.backend)
+        return in_recipe(x, w, contraction, dtype, product)
 
     def reached(self, w: View, what: str) -> None:
         if isinstance(w, PackedView) and "product" in what:

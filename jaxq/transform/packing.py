@@ -11,7 +11,9 @@ from jaxq.formats.qarray import QArray
 from jaxq.formats.typing import PyTree
 from jaxq.plan import Formats, Plan
 from jaxq.runtime.dispatch import Target, target_for
-from jaxq.training.emulated import quantized_weight
+from jaxq.training.layer import Layer
+from jaxq.training.recipes import Recipe
+from jaxq.training.shards import quantized_weight
 from jaxq.transform.layout import as_stored, regrouped
 from jaxq.transform.params import PackedParam, with_leaves
 from jaxq.transform.survey import Matrices, Survey
@@ -63,5 +65,7 @@ def quantize_params(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _packed(target: Target, format: Format, matrices: Matrices, weight: jax.Array) -> QArray:
     values = regrouped(weight, as_stored(sum(matrices, ())), matrices.axes)
-    quantized = functools.partial(quantized_weight, target, format=format)
+    quantized = functools.partial(
+        quantized_weight, Layer(target, Recipe(None, format, None), transposed=False), scale=None
+    )
     return lax.map(quantized, values) if matrices.stack else quantized(values)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq import training
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import names_of, shardings_of, spec_of
 from jaxq.ops.matmul.api import batched_linear, linear, linear_on
@@ -58,14 +57,14 @@ class Contraction(NamedTuple):
 
 
 def in_recipe(
-    x: jax.Array, w: WideView, contraction: Contraction, dtype: np.dtype, recipe: training.Recipe, backend: str | None
+    x: jax.Array, w: WideView, contraction: Contraction, dtype: np.dtype, training_linear: Callable[..., jax.Array]
 ) -> jax.Array:
     """The weight is rounded from its own type, and is not moved if it is stored as [out, in] or as [in, out]."""
     batch, outputs, inputs = contraction.batch, contraction.outputs, contraction.inputs
     is_transposed = bool(inputs and outputs) and inputs[0].stride > outputs[0].stride
     axes = [inputs, outputs] if is_transposed else [outputs, inputs]
     matrices = regrouped(w.source, as_stored(w.layout.runs), [batch, *axes] if batch else axes)
-    multiply = functools.partial(training.linear, recipe=recipe, transposed=is_transposed, backend=backend)
+    multiply = functools.partial(training_linear, transposed=is_transposed)
     each = jax.vmap(multiply, (-2, 0), -2) if batch else multiply
     x = x if x.dtype == dtype else x.astype(np.float32)  # The result has x's type, and is to be rounded once.
     return contraction.of_matrices(lambda x: each(x, matrices), x).astype(dtype)

@@ -63,9 +63,23 @@ def shards(tmp_path_factory):
     return dspark.OfficialShards(files.write_folder(tmp_path_factory.mktemp("shards"), tensors, sharded=True))
 
 
-@pytest.mark.parametrize(("kind", "cublas_may_sum_in_bf16"), [("fp8", True), ("bf16", True), ("bf16", False)])
-def test_dense(kind, cublas_may_sum_in_bf16, shards, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", cublas_may_sum_in_bf16)
+@pytest.fixture
+def cublas_may_sum_in_bf16(request):
+    settings = torch.backends.cuda.matmul
+    before, settings.allow_bf16_reduced_precision_reduction = (
+        settings.allow_bf16_reduced_precision_reduction,
+        request.param,
+    )
+    yield
+    settings.allow_bf16_reduced_precision_reduction = before
+
+
+@pytest.mark.parametrize(
+    ("kind", "cublas_may_sum_in_bf16"),
+    [("fp8", True), ("bf16", True), ("bf16", False)],
+    indirect=["cublas_may_sum_in_bf16"],
+)
+def test_dense(kind, cublas_may_sum_in_bf16, shards, device):
     dense = dspark.load_dense(shards, WKV, device, kind, dspark.LoadStats())
     xq = dspark.act_qdq(randn(5, 5120, device=device, seed=3))
     codes = shards.get(f"{WKV}.weight").numpy().view(oracle.E4M3).astype(np.float64)

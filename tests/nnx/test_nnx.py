@@ -16,12 +16,6 @@ from tests.support import assert_product, assert_same_bits, exact_product, norma
 pytestmark = pytest.mark.unoptimized
 
 
-@pytest.fixture(autouse=True)
-def _promotion_as_flax_needs_it():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 class Attention(nnx.Module):
     """It has the names of projections that engines fuse, with weights of unlike sizes."""
 
@@ -152,8 +146,6 @@ def test_a_stack_of_layers():
     stack = nnx.vmap(lambda key: nnx.Linear(128, 128, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0)))
     through = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)
     want = through(X, stack)
-    with pytest.raises(ValueError, match="stack of layers"):
-        jaxq.nnx.train_model(stack, "fp8_delayed")
     for convert in (jaxq.nnx.train_model, jaxq.nnx.quantize_model):
         assert 0 < jnp.linalg.norm(through(X, convert(stack, "fp8")) - want) < 0.07 * jnp.linalg.norm(want)
 

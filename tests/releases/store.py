@@ -46,6 +46,21 @@ def nnx_objects():
     return {"model": (model, x, model(x))}
 
 
+def attention():
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs), nnx.Linear(16, 4, rngs=rngs))
+
+
+def attention_states():
+    """A packed model's with its outputs, and a trained one's after a step."""
+    x = jax.random.normal(jax.random.key(0), (1, 3, 16))
+    packed, trained = jaxq.nnx.quantize_model(attention(), "fp8"), jaxq.nnx.train_model(attention(), "fp8_delayed")
+    nnx.grad(lambda model: model(x).sum())(trained)
+    jaxq.nnx.advance(trained)
+    states = (jax.tree.map(lambda leaf: leaf[...], nnx.to_pure_dict(nnx.state(each))) for each in (packed, trained))
+    return x, packed(x), *states
+
+
 def torch_objects():
     torch.manual_seed(0)
     layers, x = functools.partial(torch.nn.Linear, 32, 32), torch.randn(2, 32)
@@ -99,6 +114,7 @@ if __name__ == "__main__":
     folder = pathlib.Path(sys.argv[1])
     (folder / "jax.pickle").write_bytes(pickle.dumps(jax_objects()))
     (folder / "nnx.pickle").write_bytes(pickle.dumps(nnx_objects()))
+    (folder / "attention.pickle").write_bytes(pickle.dumps(attention_states()))
     torch.save(torch_objects(), folder / "torch.pt")
     torch.save(mixture_states(), folder / "mixture.pt")
     torch.save(torch_bridge.quantize_rotated(torch.eye(32)), folder / "rotated.pt")

@@ -4,6 +4,7 @@ import importlib
 import pathlib
 import pickle
 
+import jax
 import numpy as np
 import pytest
 
@@ -35,6 +36,22 @@ def test_a_flax_model():
     pytest.importorskip("flax")
     model, x, y = pickle.loads((FOLDER / "nnx.pickle").read_bytes())["model"]
     np.testing.assert_allclose(model(x), y, atol=1e-4)
+
+
+@pytest.mark.unoptimized
+@jax.numpy_dtype_promotion("standard")
+@jax.numpy_rank_promotion("allow")
+def test_the_states_of_flax_models_whose_attention_was_wide():
+    nnx, attention = pytest.importorskip("flax.nnx"), pytest.importorskip("tests.releases.store").attention
+    x, y, packed, trained = pickle.loads((FOLDER / "attention.pickle").read_bytes())
+    nnx.update(model := jaxq.nnx.quantize_model(attention(), "fp8"), packed)
+    np.testing.assert_allclose(nnx.jit(lambda model: model(x))(model), y, atol=5e-3)  # A GPU multiplies in TF32.
+    as_before = jaxq.nnx.quantize_model(attention(), "fp8", skip=["query", "key", "value", "out"])
+    for each in (model, as_before):
+        assert jax.tree.structure(nnx.to_pure_dict(nnx.state(each))) == jax.tree.structure(packed)
+    nnx.update(model := jaxq.nnx.train_model(attention(), "fp8_delayed"), trained)
+    assert_same_bits(model.layers[1].scaling[...], trained["layers"][1]["scaling"])
+    assert_same_bits(model.layers[0].out.kernel[...], trained["layers"][0]["out"]["kernel"])
 
 
 @pytest.mark.unoptimized
