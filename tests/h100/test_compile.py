@@ -163,6 +163,11 @@ def test_an_expert_layer_is_five_kernels_and_little_memory(shape, name, options,
         assert re.findall(r" (custom-call|fusion|copy)\(", compiled.hlo) == ["custom-call"] * 5
 
 
+def test_a_training_step_compiles_for_four_rows():
+    x, w = (jax.ShapeDtypeStruct((rows, 134), BF16) for rows in (4, 128))
+    assert any("cast" in name for name in compile_for_h100(jaxq.training.forward, x, w).ptx)
+
+
 def test_markov_logits_use_the_tensor_cores():
     w, base = jax.ShapeDtypeStruct((129280, 256), BF16), jax.ShapeDtypeStruct((5, 129280), F32)
     cache = jaxq.MarkovCache(jax.ShapeDtypeStruct((129280,), "int32"), base)

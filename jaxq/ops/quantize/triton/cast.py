@@ -27,6 +27,11 @@ def cannot_run(*_args: object, formats: tuple[Format | None, ...], **_options: o
     return None if fits else f"needs blocks whose sides are 1, {_SIDE} or the whole"
 
 
+def is_slower(x: jax.Array, *_args: object, **_options: object) -> str | None:
+    """In such a tile most masks are constantly false, on which ptxas 13 crashes."""
+    return "may not compile for four rows of that length" if len(x) == 4 and x.shape[1] % 4 == 2 else None
+
+
 def maxima(x: jax.Array, needless: jax.Array | None, *, device: Device) -> tuple[jax.Array, jax.Array]:
     grid = _grid(x)
 
