@@ -70,6 +70,7 @@ def load_model(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    report["mismatched_keys"] = [*report["mismatched_keys"], *_reshaped(model, empty)]
     _refuse_misfits(checkpoint, type(model).__name__, report)
     if decoded:
         warnings.warn(
@@ -103,6 +104,14 @@ def _state(
         else:
             dense_name, values = checkpoint.dense(name, to_jax_dtype(dtype))
             yield dense_name, torch.from_dlpack(values)
+
+
+def _reshaped(model: torch.nn.Module, empty: torch.nn.Module) -> Iterator[tuple[str, torch.Size, torch.Size]]:
+    """Some releases of transformers, such as 5.17, take a tensor of any shape if there is a quantizer."""
+    shapes = {name: each.shape for name, each in empty.named_parameters()}
+    for name, each in model.named_parameters():
+        if shapes.get(name, each.shape) != each.shape:
+            yield name, each.shape, shapes[name]
 
 
 def _refuse_misfits(checkpoint: jaxq.Checkpoint, model: str, report: dict[str, Collection[PyTree]]) -> None:
