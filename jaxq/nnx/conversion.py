@@ -61,7 +61,8 @@ def quantize_model(
             return layer.quantized_weight()
         return of_each_matrix(functools.partial(quantize, format=format), layer)
 
-    for layer, weight in [(layer, rounded(layer, own)) for layer, own in _layers(model, format, skip)]:
+    layers, wrapped = _layers(model, format, skip), _wrapped(model)
+    for layer, weight in [(layer, rounded(layer, own)) for layer, own in layers if layer not in wrapped]:
         pack(layer, weight, act_format)
     return model
 
@@ -80,7 +81,12 @@ def export(model: nnx.Module) -> dict[str, jax.Array | QArray]:
 
     A `RotatedLinear` has the fields of its `RotatedArray` instead.
     """
-    layers = {path: each for path, each in nnx.iter_graph(model) if isinstance(each, TrainedLayer | PackedLayer)}
+    wrapped = _wrapped(model)
+    layers = {
+        path: each
+        for path, each in nnx.iter_graph(model)
+        if isinstance(each, PackedLayer) or (isinstance(each, TrainedLayer) and each not in wrapped)
+    }
     tensors = {(*path, "weight"): each.quantized_weight() for path, each in layers.items()}
     for path, each in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))):
         if path[-1] != "kernel" or path[:-1] not in layers:
@@ -116,6 +122,12 @@ def _layers(model: nnx.Module, format: Formats, skip: Iterable[str]) -> list[tup
             f"{type(model).__name__} holds no nnx.Linear, LinearGeneral or Einsum to convert outside skip={patterns}"
         )
     return sorted(layers, key=lambda each: not isinstance(each[0], nnx.Linear))  # A seed gives those the same keys.
+
+
+def _wrapped(model: nnx.Module) -> set[nnx.Module]:
+    """Modules whose kernel another one rescales before each call, so that it must stay a parameter."""
+    wrappers = (each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.WeightNorm | nnx.SpectralNorm))
+    return {each for wrapper in wrappers for _, each in nnx.iter_graph(wrapper) if isinstance(each, nnx.Module)}
 
 
 def _weight(name: str, layer: FlaxLayer) -> Weight:

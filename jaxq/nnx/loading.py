@@ -1,6 +1,7 @@
 """Loads an export back into a Flax NNX model."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -56,6 +57,13 @@ def load(model: Model, source: str | os.PathLike[str] | Tensors) -> Model:
         weight = tensors[_joined(name, "weight")]
         assert isinstance(weight, QArray)
         pack(layer, weight.per_member(weight.ndim - 2) if weight.ndim > 2 else weight, act_formats.get(name))
+    state = nnx.to_flat_state(nnx.state(model))
+    if abstract := [path for path, each in state if _is_abstract(each)]:
+        warnings.warn(
+            f"{name_of(abstract[0])!r} still has no value, since an export holds no random stream, cache or history; "
+            "set it, or load into a model that is not abstract",
+            stacklevel=2,
+        )
     return model
 
 
@@ -91,6 +99,10 @@ def _check(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> None:
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise ValueError(f"the tensors do not fit this model: {', '.join(problems[:3])}{more}")
+
+
+def _is_abstract(variable: nnx.Variable[jax.Array]) -> bool:
+    return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(variable))
 
 
 def _joined(module: str, name: str) -> str:

@@ -14,6 +14,7 @@ from jaxq.plan import Plan
 from jaxq.runtime.dispatch import listener
 from jaxq.runtime.explain import Outcome
 from jaxq.training import Recipe, get_recipe, linear
+from jaxq.transform import variables
 from jaxq.transform.params import is_packed, view_of
 from jaxq.transform.products import Contraction, in_recipe, on_packed
 from jaxq.transform.survey import Survey
@@ -48,7 +49,7 @@ def autocast(
 
     @functools.wraps(fn, updated=())
     def converted(params: PyTree, /, *args: Args.args, **kwargs: Args.kwargs) -> Result:
-        traced = Traced(lambda params: fn(params, *args, **kwargs), params)
+        traced = Traced(functools.partial(variables.with_updates, lambda params: fn(params, *args, **kwargs)), params)
         survey = Survey(traced)
         plan = survey.plan(products.recipe.weight if products.recipe else {}, patterns)
         followed = {name for name, weight in traced.weights.items() if is_packed(weight) or plan[name].format}
@@ -58,7 +59,9 @@ def autocast(
         elif not followed & survey.matrices.keys():
             cure = "jaxq.explain tells why" if recipe else "pass a recipe, or params from jaxq.quantize_params"
             warnings.warn(f"autocast converts no product of this function; {cure}", stacklevel=2)
-        return traced.run(products, traced.weights, followed=followed)
+        result, updates = traced.run(products, traced.weights, followed=followed)
+        variables.update(params, updates)
+        return result
 
     return converted
 

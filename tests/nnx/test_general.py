@@ -13,13 +13,17 @@ from tests.support import assert_product, assert_same_bits, normal
 
 pytestmark = pytest.mark.unoptimized
 
-OPTIONS = {"bias_init": nnx.initializers.normal(), "rngs": nnx.Rngs(0)}
+
+def options():
+    return {"bias_init": nnx.initializers.normal(), "rngs": nnx.Rngs(0)}
+
+
 # The layer, x's shape, and the kernel's axes in the order of batch, outputs and inputs, with how many are inputs.
 LAYERS = {
-    "heads": (lambda: nnx.LinearGeneral(32, (2, 8), **OPTIONS), (3, 32), (1, 2, 0), 1),
-    "merged heads": (lambda: nnx.LinearGeneral((2, 16), 8, axis=(-2, -1), **OPTIONS), (3, 2, 16), (2, 0, 1), 2),
-    "einsum": (lambda: nnx.Einsum("td,ndh->tnh", (2, 32, 8), (2, 8), **OPTIONS), (3, 32), (0, 2, 1), 1),
-    "experts": (lambda: nnx.Einsum("ted,edf->tef", (2, 32, 8), **OPTIONS), (3, 2, 32), (0, 2, 1), 1),
+    "heads": (lambda: nnx.LinearGeneral(32, (2, 8), **options()), (3, 32), (1, 2, 0), 1),
+    "merged heads": (lambda: nnx.LinearGeneral((2, 16), 8, axis=(-2, -1), **options()), (3, 2, 16), (2, 0, 1), 2),
+    "einsum": (lambda: nnx.Einsum("td,ndh->tnh", (2, 32, 8), (2, 8), **options()), (3, 32), (0, 2, 1), 1),
+    "experts": (lambda: nnx.Einsum("ted,edf->tef", (2, 32, 8), **options()), (3, 2, 32), (0, 2, 1), 1),
 }
 
 
@@ -51,9 +55,38 @@ def test_layers_that_cannot_be_converted_stay_as_they_are():
         nnx.Einsum("td,d->td", (8,), kernel_init=nnx.initializers.ones, rngs=rngs),
         nnx.Einsum("...d,...d->...", (4, 8), rngs=rngs),
         nnx.LinearGeneral(7, 8, rngs=rngs),
+        nnx.vmap(lambda key: nnx.LinearGeneral(8, 8, rngs=nnx.Rngs(key)), out_axes=1)(jax.random.split(rngs())),
     )
     with pytest.raises(ValueError, match="holds no"):
         jaxq.nnx.quantize_model(model, "nvfp4")
+
+
+@pytest.mark.parametrize("wrapper", [nnx.WeightNorm, nnx.SpectralNorm])
+def test_a_kernel_that_a_wrapper_rescales_stays_a_parameter(wrapper):
+    model = nnx.Sequential(wrapper(nnx.Linear(8, 8, **options()), rngs=nnx.Rngs(0)))
+    assert "layers.0.layer_instance.kernel" in jaxq.nnx.export(jaxq.nnx.train_model(model, "fp8"))
+    assert type(jaxq.nnx.quantize_model(model, "fp8").layers[0].layer_instance) is jaxq.nnx.Linear
+
+
+def test_load_names_what_stays_abstract():
+    def make():
+        return nnx.Sequential(nnx.Linear(8, 8, **options()), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+    with pytest.warns(UserWarning, match="'layers.1.rngs.count' still has no value"):
+        jaxq.nnx.load(nnx.eval_shape(make), jaxq.nnx.export(make()))
+
+
+def test_autocast_updates_a_models_variables():
+    model = nnx.Sequential(
+        nnx.BatchNorm(8, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Linear(8, 8, **options())
+    )
+    plain, x = nnx.clone(model), normal((4, 8), F32)
+    nnx.jit(jaxq.autocast(lambda model, x: model(x), "fp8"))(model, x)
+    nnx.jit(lambda model, x: model(x))(plain, x)
+    assert model.layers[1].rngs.count[...] == 1
+    assert_product(model.layers[0].mean[...], np.asarray(plain.layers[0].mean[...]), 1e-6)
+    with pytest.raises(ValueError, match="adds or removes variables"):
+        jaxq.autocast(lambda model, x: setattr(model, "x", nnx.Intermediate(x)), "fp8")(model, x)
 
 
 class Model(nnx.Module):

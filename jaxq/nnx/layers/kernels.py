@@ -78,12 +78,16 @@ def vmapped(function: Callable[..., Result], times: int) -> Callable[..., Result
 
 
 def is_plain_product(layer: FlaxLayer) -> bool:
-    """Whether it multiplies in Flax's own way, along axes that its attributes name."""
+    """Whether it multiplies in Flax's own way, along axes that its attributes name and that come after any stack's."""
     if isinstance(layer, nnx.LinearGeneral):
-        return layer.dot_general in (None, jax.lax.dot_general) and layer.dot_general_cls is None
+        shape = *layer.batch_axis.values(), *layer.in_features, *layer.out_features
+        is_flaxs = layer.dot_general in (None, jax.lax.dot_general) and layer.dot_general_cls is None
+        return is_flaxs and KernelAxes.of(layer).shape == shape
     if isinstance(layer, nnx.Einsum):
         operands, result = layer.einsum_str.split("->")
         x, kernel = operands.split(",")
         is_matrix = len(set(kernel)) == len(kernel) > 1 and "." not in kernel and set(kernel) <= set(x + result)
-        return layer.einsum_op is jnp.einsum and is_matrix and all(KernelAxes.of(layer)[2:])
+        axes = KernelAxes.of(layer)
+        has_both = bool(axes.outputs and axes.inputs)
+        return layer.einsum_op is jnp.einsum and is_matrix and has_both and axes.shape == tuple(layer.kernel_shape)
     return True
