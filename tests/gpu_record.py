@@ -26,6 +26,8 @@ def digest(package=ROOT / "jaxq"):
 
 
 def notice(record, sources):
+    if record is None:
+        return f"notice: no pass on a GPU is on record; run `make test` on one, and commit {RECORD.name}"
     if record["sources"] == sources:
         return None
     return (
@@ -51,4 +53,5 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--write"]:
         write()
     else:
-        print(notice(json.loads(RECORD.read_text()), digest()) or "The kernels are those that last passed on a GPU.")
+        record = json.loads(RECORD.read_text()) if RECORD.exists() else None
+        print(notice(record, digest()) or "The kernels are those that last passed on a GPU.")

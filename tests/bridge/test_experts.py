@@ -49,7 +49,7 @@ def test_an_exported_layer_loads_again(tmp_path):
     experts = layer("cpu")[0]
     jaxq.save(torch_bridge.export(torch.nn.ModuleDict({"experts": experts})), tmp_path)
     loaded = torch_bridge.Experts.from_jax(jaxq.load_experts(jaxq.load(tmp_path), "experts"))
-    torch.testing.assert_close(loaded.state_dict(), experts.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(loaded.cpu().state_dict(), experts.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

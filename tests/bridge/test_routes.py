@@ -106,7 +106,8 @@ def test_experts_run_on_the_gpu(name, tmp_path):
     model = torch_bridge.quantize_model(wide.to("cuda", torch.bfloat16), "nvfp4")
     model.save_pretrained(tmp_path)
     assert (outputs(model) - want).norm(dim=-1).median() < 0.05 * want.norm(dim=-1).median()  # A token may be rerouted.
-    assert_close(type(model).from_pretrained(tmp_path, device_map="cuda"), outputs(model))
+    loaded = type(model).from_pretrained(tmp_path, device_map="cuda")
+    assert_close(loaded.bfloat16(), outputs(model))  # The cast has rounded that model's rotary frequencies.
 
 
 @pytest.mark.parametrize(
