@@ -38,7 +38,7 @@ def _training(kind: str, params: PyTree) -> Row:
     peer = step(functools.partial(llama.run, product=jaxq.training.linear), jax.tree.map(jnp.matrix_transpose, params))
     work = f"training in fp8, {kind}, {_MANY[0] * _MANY[1]} tokens"
     require(_agree(ours()[1][1], peer()[1][1]), work)
-    return _raced(work, ours, peer, "training.linear")
+    return _raced(work, ours, peer)
 
 
 def _inference(kind: str, packed: PyTree, tokens: tuple[int, int]) -> Row:
@@ -47,12 +47,12 @@ def _inference(kind: str, packed: PyTree, tokens: tuple[int, int]) -> Row:
     ours = functools.partial(jax.jit(jaxq.autocast(llama.run)), packed, x)
     peer = functools.partial(jax.jit(functools.partial(llama.run, product=jaxq.linear)), qarrays, x)
     require(_agree(ours(), peer()), work)
-    return _raced(work, ours, peer, "linear")
+    return _raced(work, ours, peer)
 
 
-def _raced(work: str, ours: Callable[[], PyTree], peer: Callable[[], PyTree], name: str) -> Row:
+def _raced(work: str, ours: Callable[[], PyTree], peer: Callable[[], PyTree]) -> Row:
     times = race({"ours": ours, "peer": peer}, ROUNDS)
-    return Row(GROUP, work, times["ours"], name, times["peer"])
+    return Row(GROUP, work, times["ours"], "written-out calls", times["peer"])
 
 
 def _agree(got: jax.Array, want: jax.Array) -> jax.Array:
