@@ -39,12 +39,13 @@ def test_llama_4_written_by_modelopt(name, tmp_path):
     export_hf_checkpoint(model, export_dir=tmp_path)
 
     checkpoint = jaxq.load(tmp_path)
-    with pytest.warns(UserWarning, match="are decoded"):
-        loaded = torch_bridge.load_model(tmp_path, dtype=torch.float32)
+    loaded = torch_bridge.load_model(tmp_path, dtype=torch.float32)
     assert len(originals) == 2
     for key, original in originals.items():  # gate_up_proj is square, so its shape cannot show a missed transpose.
         assert checkpoint[f"{key}.input_scale"] > 0
-        error = np.linalg.norm(to_numpy(loaded.get_parameter(key)) - original) / np.linalg.norm(original)
+        module, _, stack = key.rpartition(".")
+        values = to_numpy(getattr(loaded.get_submodule(module).decoded(), stack))
+        error = np.linalg.norm(values - original) / np.linalg.norm(original)
         assert error < {"fp8": 0.03, "nvfp4": 0.1}[name]
 
 

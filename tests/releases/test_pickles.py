@@ -82,6 +82,6 @@ def test_a_process_that_has_not_imported_jaxq_finds_a_moved_module():
 
 @pytest.mark.parametrize("name", ["jaxq", "jaxq.training", "jaxq.nnx", "torch_bridge", "torch_bridge.compat.dspark"])
 def test_new_pickles_name_public_modules(name):
-    module = pytest.importorskip(name)
+    module = pytest.importorskip(name, exc_type=ImportError)
     classes = [each for each in map(vars(module).get, module.__all__) if isinstance(each, type)]
     assert {each.__module__ for each in classes} == {name}
