@@ -45,9 +45,9 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The tests that need no torch, on the newest jax.
+# The quick tests that need no torch, on the newest jax.
 test-latest: .venv-latest/ready
-	JAX_PLATFORMS=cpu .venv-latest/bin/pytest -q -n auto --dist worksteal $(WITHOUT_TORCH)
+	JAX_PLATFORMS=cpu .venv-latest/bin/pytest -q -n auto --dist worksteal -m 'not slow' $(WITHOUT_TORCH)
 
 # Compiles every kernel for an H100. It needs no GPU.
 test-h100: .venv-h100/ready

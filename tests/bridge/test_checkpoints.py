@@ -127,6 +127,7 @@ def test_files_written_by_modelopt(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.slow
 def test_transformers_reads_our_compressed_tensors(name, tmp_path):
     pytest.importorskip("compressed_tensors")
     model = llama(tie_word_embeddings=True, intermediate_size=192 if name == "fp8_128x128" else 256)

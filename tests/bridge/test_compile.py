@@ -162,6 +162,7 @@ def test_autocast(device):
     assert_same(rounded, torch_bridge.act_qdq(x))
 
 
+@pytest.mark.slow
 def test_inference_mode(device):
     with torch.inference_mode():
         got = every_op(*inputs(4, device))

@@ -29,6 +29,7 @@ def test_a_routed_layer_and_its_gradients(device):
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want)), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_layer_compiles_and_keeps_its_state(device):
     experts, _ = layer(device, variant="deepseek_v41", shared=layer(device, "fp8_32x32", 1)[0])
     inputs = (

@@ -32,6 +32,7 @@ def cosine(a, b):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_tile_has_its_own_global_scale(shape, tile, dtype, device):
     x = draw(shape, device, dtype)
     rounded, copy = nvfp4.fake_quantize(x, *tile, dtype)
@@ -84,6 +85,7 @@ def round_trip(x, layout=nvfp4.SfLayout.layout_128x4):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_flashinfers_pair(shape, dtype, device):
     x = draw(shape, device, dtype)
     values, global_scale = round_trip(x)

@@ -16,6 +16,7 @@ ELEMENTS = {"mxfp8": torch.float8_e4m3fn, "mxfp8_e5m2": torch.float8_e5m2, "mxfp
 
 @pytest.mark.parametrize("rule", ["floor", "ceil", "rceil", "even"])
 @pytest.mark.parametrize("name", ELEMENTS)
+@pytest.mark.slow
 def test_mx_rules(name, rule, backend):
     # Away from scale byte 0, whose blocks torchao mis-scales.
     x = (randn(256, 256, dtype=torch.float32) * torch.logspace(-25, 25, 256)[:, None]).bfloat16()

@@ -41,6 +41,7 @@ def ptx(request):
 
 
 @pytest.mark.parametrize("name", oracle.FORMATS)
+@pytest.mark.slow
 def test_a_tile_is_quantized_like_an_array(name, ptx):
     x = (normal((64, 128), F32) * np.geomspace(1e-3, 1e3, 64, dtype=F32)[:, None]).astype(F16)
     want = np.concatenate([oracle.quantize(tile, name).values(BF16) for tile in np.split(x, 2)])

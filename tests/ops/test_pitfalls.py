@@ -15,6 +15,7 @@ from tests.support import assert_same_bits, assert_same_parts, normal
 
 
 @pytest.mark.parametrize("name", oracle.FORMATS)
+@pytest.mark.slow
 def test_zero_blocks_stay_zero(name, backend):
     for other in (1.0, 1e-36, [1e-36, 0] * 64, 0.0):
         x = np.zeros((2, 128), F32)

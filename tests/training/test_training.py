@@ -137,6 +137,7 @@ def test_stacked_states():
 
 
 @pytest.mark.parametrize("recipe", [*FP8, training.get_recipe("mxfp4", hadamard=True)], ids=[*FP8, "mxfp4"])
+@pytest.mark.slow
 def test_tiny_gradients_keep_their_precision(recipe):
     x, w, g = operands(32, 32, 64)
     passes = jax.jit(functools.partial(both_passes, recipe=recipe))

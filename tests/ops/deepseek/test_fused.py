@@ -88,6 +88,7 @@ def test_rmsquant_outside_the_kernels_widths_uses_the_reference():
 @pytest.mark.unoptimized
 @every_backend
 @pytest.mark.parametrize("width", [256, 320])
+@pytest.mark.slow
 def test_rmsquant_never_reads_another_row(width, backend):
     x, weight, permutation, signs, bounds = rmsquant_inputs((3, width))
     wild = permutation.copy()

@@ -47,6 +47,7 @@ def exact(x, w, sizes, bias=None):
     ids=str,
 )
 @pytest.mark.parametrize("name", ["bf16", "fp8_128x128", "mxfp4", "nvfp4", "blocks"])
+@pytest.mark.slow
 def test_every_format(name, sizes, backend):
     if (name, backend) == ("bf16", "mosaic"):
         pytest.skip("Mosaic takes packed weights only")

@@ -52,6 +52,7 @@ def test_any_shape(shape, backend):
         ("fp8_e5m2", "fp8_e5m2", E5M2, True),
     ],
 )
+@pytest.mark.slow
 def test_scales_bias_and_output_types(x_format, w_format, out_dtype, fast_accum, backend):
     x, w = operands(70, 144, 256, x_format, w_format)
     bias = normal(144) * BF16(8)
@@ -192,6 +193,7 @@ def test_blocks_that_triton_cannot_pair_are_refused():
         ("fp8", "mxfp4"),
     ],
 )
+@pytest.mark.slow
 def test_every_kind_of_activation(kind, name, backend):
     x, w = operands(5, 40, 576, kind if isinstance(kind, str) else "fp8", name)
     x = x if isinstance(kind, str) else normal((2, 5, 576), kind)
@@ -240,6 +242,7 @@ def test_a_slice_of_a_large_weight_gives_the_same_bits(name, rows, backend):
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_32x32", "nvfp4"])
+@pytest.mark.slow
 def test_batched(name, backend):
     x, w = normal((5, 3, 192)), jaxq.quantize(normal((3, 40, 192), seed=1), name)
     want = np.einsum("tgd,grd->tgr", x.astype(np.float64), oracle.decode(w))

@@ -33,11 +33,13 @@ def test_the_table_has_the_oracles_formats():
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("name", ["fp8", "fp8_e5m2"])
+@pytest.mark.slow
 def test_fp8_casts_of_every_pattern(name, dtype, backend):
     check(every_pattern(dtype).reshape(256, 256), name, backend, scale=1.0)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.slow
 def test_e2m1_casts_of_every_pattern(dtype, backend):
     x = every_pattern(dtype)
     x = x[np.abs(x.view(np.int16) & 0x7FFF) < np.array(8, dtype).view(np.int16)]
@@ -57,6 +59,7 @@ def test_every_pattern_in_blocks(name, dtype, backend):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_f32_of_every_magnitude_with_partial_blocks(name, backend):
     for exponent in (-149, -140, -128, -120, -110, -60, 0, 17, 100, 125):
         check(np.ldexp(normal((2, 133, 202), F32, seed=abs(exponent)), exponent), name, backend)
@@ -101,6 +104,7 @@ def test_fixed_scale_as_number_or_array(name, backend):
         assert_same_parts(jaxq.quantize(x, name, scale=scale, backend=backend), want)
 
 
+@pytest.mark.slow
 def test_division_is_correctly_rounded_beside_ties(backend):
     """Values within an ulp of a tie times their row's scale, where an approximate quotient picks the wrong code."""
     grid = np.arange(127, dtype=np.uint8).view(oracle.E4M3).astype(F32)
@@ -111,6 +115,7 @@ def test_division_is_correctly_rounded_beside_ties(backend):
 
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0), (2, 0, 32), (0,)])
 @pytest.mark.parametrize("name", ["fp8", "fp8_row", "fp8_128x128", "nvfp4"])
+@pytest.mark.slow
 def test_empty(name, shape, backend):
     x = np.zeros(shape, BF16)
     assert jaxq.dequantize(jaxq.quantize(x, name, backend=backend), backend=backend).shape == shape
@@ -144,6 +149,7 @@ def test_each_expert_has_its_own_global_scale(backend):
 
 
 @pytest.mark.parametrize("tile", [(32, 64), (128, 128), (24, 48), (256, 256)])
+@pytest.mark.slow
 def test_nvfp4_global_scale_per_tile(tile, backend):
     x = (normal((150, 208), F32) * np.geomspace(1e-3, 1e3, 208, dtype=F32)).astype(BF16)
     want = np.block(
