@@ -25,7 +25,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.mark.network
 def test_the_published_yardstick(jaxq_command):
-    """The figures come from torchao's quantizers, on the same model and text. Fused projections share a global scale."""
+    """The figures are torchao's, on the same model and text. Fused projections share a global scale."""
     yardstick = {
         "original": (16.719, 0, None),
         "fp8_128x128": (16.897, 0.0129, 31.55),
