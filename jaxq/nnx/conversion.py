@@ -11,6 +11,7 @@ from jaxq import training
 from jaxq.checkpoint.notes import Notes
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
+from jaxq.formats.rotation import RotatedArray
 from jaxq.nnx.layers.kernels import FlaxLayer, is_plain_product, matrices_shape, of_each_matrix
 from jaxq.nnx.layers.packed import PackedGeneral, PackedLayer, PackedLinear
 from jaxq.nnx.layers.rotated import RotatedLinear
@@ -83,23 +84,33 @@ def export(model: nnx.Module) -> dict[str, jax.Array | QArray]:
     """
     wrapped = _wrapped(model)
     layers = {
-        path: each
-        for path, each in nnx.iter_graph(model)
+        name: each
+        for name, each in modules_of(model).items()
         if isinstance(each, PackedLayer) or (isinstance(each, TrainedLayer) and each not in wrapped)
     }
-    tensors = {(*path, "weight"): each.quantized_weight() for path, each in layers.items()}
-    for path, each in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))):
-        if path[-1] != "kernel" or path[:-1] not in layers:
-            tensors[path] = each[...]
-    for path, each in nnx.iter_graph(model):
-        if isinstance(each, RotatedLinear):
-            tensors |= {(*path, field): part for field, part in each.quantized_weight()._asdict().items()}
+    weights = {joined(name, "weight"): each.quantized_weight() for name, each in layers.items()}
+    others = {name: each[...] for name, each in exported_variables(model, layers).items()}
     act_formats = {
-        name_of(path): format
-        for path, each in layers.items()
+        name: format
+        for name, each in layers.items()
         if (format := each.recipe.activation if isinstance(each, TrainedLayer) else each.act_format)
     }
-    return Notes(act_formats, is_trained=True).on({name_of(path): value for path, value in tensors.items()})
+    return Notes(act_formats, is_trained=True).on(weights | others)
+
+
+def exported_variables(model: nnx.Module, rounded: Iterable[str]) -> dict[str, nnx.Variable[jax.Array]]:
+    """What an export holds as it is, beside the weights of the `rounded` layers."""
+    kernels = {joined(name, "kernel") for name in rounded}
+    state = nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat)))
+    variables = {name: each for path, each in state if (name := name_of(path)) not in kernels}
+    for name, each in modules_of(model).items():
+        if isinstance(each, RotatedLinear):
+            variables |= {joined(name, field): getattr(each, field) for field in RotatedArray._fields}
+    return variables
+
+
+def modules_of(model: nnx.Module) -> dict[str, nnx.Module]:
+    return {name_of(path): each for path, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)}
 
 
 def is_convertible(module: object) -> TypeGuard[FlaxLayer]:
@@ -108,7 +119,7 @@ def is_convertible(module: object) -> TypeGuard[FlaxLayer]:
 
 def _layers(model: nnx.Module, format: Formats, skip: Iterable[str]) -> list[tuple[FlaxLayer, Format]]:
     """Those that the plan converts. It always gets a `skip`, so that a router stays as release 0.1 converted it."""
-    modules = {name_of(path): each for path, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)}
+    modules = modules_of(model)
     weights = [_weight(name, each) if is_convertible(each) else Weight(name, (), 0) for name, each in modules.items()]
     patterns = [skip] if isinstance(skip, str) else list(skip)
     plan = make_plan(weights, format, skip=patterns)
@@ -136,3 +147,7 @@ def _weight(name: str, layer: FlaxLayer) -> Weight:
 
 def name_of(path: tuple[Hashable, ...]) -> str:
     return ".".join(map(str, path))
+
+
+def joined(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name

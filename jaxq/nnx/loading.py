@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,10 @@ from jaxq.checkpoint.members import members_of
 from jaxq.checkpoint.notes import notes_of
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
-from jaxq.formats.rotation import RotatedArray
-from jaxq.nnx.conversion import is_convertible, name_of, pack
+from jaxq.nnx.conversion import Model, exported_variables, is_convertible, joined, modules_of, name_of, pack
 from jaxq.nnx.layers.kernels import matrices_shape
 from jaxq.nnx.layers.packed import PackedLayer
-from jaxq.nnx.layers.rotated import RotatedLinear
 
-Model = TypeVar("Model", bound=nnx.Module)
 Tensors = Mapping[str, Tensor]
 
 
@@ -36,25 +32,24 @@ def load(model: Model, source: str | os.PathLike[str] | Tensors) -> Model:
     """
     source = source if isinstance(source, Mapping) else reader.load(source)
     act_formats, tensors = dict(notes_of(source).act_formats), dict(source)
-    modules = {name_of(path): each for path, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)}
+    modules = modules_of(model)
     if packed := [name for name, each in modules.items() if isinstance(each, PackedLayer)]:
         raise ValueError(f"{packed[0]!r} is packed already; load into the model as it is before quantize_model")
     convertible = {name: each for name, each in modules.items() if is_convertible(each)}
     for name, layer in convertible.items():
         _restack(tensors, act_formats, name, matrices_shape(layer)[:-2])
     layers = {
-        name: each for name, each in convertible.items() if isinstance(tensors.get(_joined(name, "weight")), QArray)
+        name: each for name, each in convertible.items() if isinstance(tensors.get(joined(name, "weight")), QArray)
     }
-    kernels = {_joined(name, "kernel") for name in layers}
-    variables = {name: each for name, each in _variables(model) if name not in kernels}
+    variables = exported_variables(model, layers)
     shapes = {name: each.shape for name, each in variables.items()}
-    _check(tensors, shapes | {_joined(name, "weight"): matrices_shape(each) for name, each in layers.items()})
+    _check(tensors, shapes | {joined(name, "weight"): matrices_shape(each) for name, each in layers.items()})
     if rounded := [name for name in variables if isinstance(tensors[name], QArray)]:
         raise ValueError(f"{rounded[0]!r} is quantized, but is not the weight of a layer that can be packed")
     for name, variable in variables.items():
         variable.set_value(jnp.asarray(tensors[name], variable.dtype))
     for name, layer in layers.items():
-        weight = tensors[_joined(name, "weight")]
+        weight = tensors[joined(name, "weight")]
         assert isinstance(weight, QArray)
         pack(layer, weight.per_member(weight.ndim - 2) if weight.ndim > 2 else weight, act_formats.get(name))
     state = nnx.to_flat_state(nnx.state(model))
@@ -78,14 +73,6 @@ def _restack(tensors: dict[str, Tensor], act_formats: dict[str, Format], module:
             act_formats[module] = act_formats[members[0]]
 
 
-def _variables(model: nnx.Module) -> Iterator[tuple[str, nnx.Variable[jax.Array]]]:
-    for path, each in nnx.to_flat_state(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))):
-        yield name_of(path), each
-    for path, each in nnx.iter_graph(model):
-        if isinstance(each, RotatedLinear):
-            yield from ((name_of((*path, field)), getattr(each, field)) for field in RotatedArray._fields)
-
-
 def _check(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> None:
     problems = [
         *(f"{name!r} is missing" for name in shapes if name not in tensors),
@@ -103,7 +90,3 @@ def _check(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> None:
 
 def _is_abstract(variable: nnx.Variable[jax.Array]) -> bool:
     return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(variable))
-
-
-def _joined(module: str, name: str) -> str:
-    return f"{module}.{name}" if module else name

@@ -30,8 +30,7 @@ class KernelAxes(NamedTuple):
         if isinstance(layer, nnx.LinearGeneral):
             roles = "b" * len(layer.batch_axis) + "i" * len(layer.in_features) + "o" * len(layer.out_features)
         else:
-            operands, result = layer.einsum_str.split("->")
-            x, kernel = operands.split(",")
+            x, kernel, result = _subscripts(layer)
             roles = "".join("i" if each not in result else "b" if each in x else "o" for each in kernel)
         batch, outputs, inputs = (tuple(axis for axis, own in enumerate(roles) if own == role) for role in "boi")
         return cls(layer.kernel.shape[-len(roles) :], batch, outputs, inputs)
@@ -84,10 +83,14 @@ def is_plain_product(layer: FlaxLayer) -> bool:
         is_flaxs = layer.dot_general in (None, jax.lax.dot_general) and layer.dot_general_cls is None
         return is_flaxs and KernelAxes.of(layer).shape == shape
     if isinstance(layer, nnx.Einsum):
-        operands, result = layer.einsum_str.split("->")
-        x, kernel = operands.split(",")
+        x, kernel, result = _subscripts(layer)
         is_matrix = len(set(kernel)) == len(kernel) > 1 and "." not in kernel and set(kernel) <= set(x + result)
         axes = KernelAxes.of(layer)
         has_both = bool(axes.outputs and axes.inputs)
         return layer.einsum_op is jnp.einsum and is_matrix and has_both and axes.shape == tuple(layer.kernel_shape)
     return True
+
+
+def _subscripts(layer: nnx.Einsum) -> list[str]:
+    """Of x, the kernel and the result."""
+    return layer.einsum_str.replace("->", ",").split(",")

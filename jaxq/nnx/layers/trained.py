@@ -72,7 +72,8 @@ class TrainedLayer(nnx.Module):
             self._own_state()
 
     def _graph_node_flatten(self) -> PyTree:
-        _sources[id(vars(self).get("scaling"))] = self
+        if isinstance(state := vars(self).get("scaling"), jax.Ref):
+            _sources[id(state)] = self
         return super()._graph_node_flatten()
 
     def _graph_node_init(self, attributes: Iterable[tuple[str | int, PyTree]]) -> None:
@@ -86,7 +87,7 @@ class TrainedLayer(nnx.Module):
 
     def _is_clone(self) -> bool:
         """`nnx.clone` copies Variables, but not a Ref."""
-        source = _sources.get(id(self.scaling), self) if self._state is not None else self
+        source = _sources.get(id(self.scaling), self)
         return source.kernel is not self.kernel and source.kernel[...] is self.kernel[...]
 
 
