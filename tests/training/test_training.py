@@ -82,8 +82,11 @@ def test_a_transposed_weight(recipe, backend):
     y, dx, dw, dbias = jax.jit(functools.partial(passes, transposed=True))(x, w.T, g, bias)
     want = jax.jit(passes)(x, w, g, bias)
     assert_same_bits(dbias, want[3])
-    for got, other in ((y, want[0]), (dx, want[1])):  # On a GPU, XLA's order of summation depends on the layout.
-        np.testing.assert_allclose(np.float32(got), np.float32(other), rtol=2**-7, atol=1e-5)
+    for got, other in ((y, want[0]), (dx, want[1])):
+        if recipe == "nvfp4" and jax.default_backend() == "gpu":  # XLA's order of summation depends on the layout.
+            np.testing.assert_allclose(np.float32(got), np.float32(other), rtol=2**-7, atol=1e-5)
+        else:
+            assert_same_bits(got, other)
     assert_product(dw.T, np.asarray(want[2], np.float64), 1e-6)
     if recipe in ("fp8_row", "fp8_block"):
         assert_same_parts(training.quantized_weight(w.T, recipe, transposed=True), oracle.quantize(w, FP8[recipe][1]))
