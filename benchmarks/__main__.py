@@ -68,8 +68,8 @@ def main(
         output.write_text(json.dumps(results, indent=1) + "\n")
     groups = report.groups_of(results)
     page = report.render(results, groups)
-    chart.plot(groups, output.with_name("speed.png"))
-    if curves := [row for row in groups.get(convergence.LOSSES, ()) if isinstance(row, Curve)]:
+    chart.plot({name: group.rows for name, group in groups.items()}, output.with_name("speed.png"))
+    if curves := [each for each in groups.get(convergence.LOSSES, report.Group()).counts if isinstance(each, Curve)]:
         convergence.plot(curves, output.with_name("training.png"))
     output.with_suffix(".md").write_text(page)
     Console().print(Markdown(page))

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import torch
@@ -55,7 +54,7 @@ def capture(function: Callable[[], PyTree]) -> tuple[torch.cuda.CUDAGraph, PyTre
 
 def race_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, float]:
     """The median time in microseconds from a graph's start to its end. They take turns."""
-    events: dict[str, list[Any]] = {name: [] for name in graphs}
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
     past_the_l2 = torch.zeros(2**28, dtype=torch.float32, device="cuda")
     for _ in range(rounds):
         for name, graph in graphs.items():

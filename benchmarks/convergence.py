@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -46,9 +45,9 @@ def plot(curves: Sequence[Curve], path: Path) -> None:
     losses, excess = figure.subplots(1, 2)
     for number, curve in enumerate(curves):
         steps = _STEPS_PER_POINT * np.arange(1, len(curve.points) + 1)
-        style: dict[str, Any] = {} if number else {"color": "black", "linewidth": 2.5}
-        losses.plot(steps, curve.points, label=curve.work, **style)
-        excess.plot(steps, 100 * (np.divide(curve.points, curves[0].points) - 1), **style)
+        color, width = (None, None) if number else ("black", 2.5)
+        losses.plot(steps, curve.points, label=curve.work, color=color, linewidth=width)
+        excess.plot(steps, 100 * (np.divide(curve.points, curves[0].points) - 1), color=color, linewidth=width)
     losses.set(xlabel="step", ylabel="training loss, nats per byte")
     excess.set(xlabel="step", ylabel="above bf16's, %")
     losses.legend(frameon=False)

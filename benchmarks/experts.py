@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +48,8 @@ def _layers(model: Model) -> Iterator[Row]:
         torch.stack([torch_bridge.fake_quantize(randn(n, k) * k**-0.5, "mxfp4") for _ in range(count)])
         for n, k in shapes
     ]
-    biases: Any = [randn(count, n) / 8 for n, _ in shapes] if model.has_biases else None
+    gate_bias, up_bias, down_bias = (randn(count, n) / 8 for n, _ in shapes)
+    biases = (gate_bias, up_bias, down_bias) if model.has_biases else None
     ours = {
         format: torch_bridge.Experts(
             *(torch_bridge.quantize(w, format) for w in weights), variant=variant, biases=biases, act_format=act_format
@@ -77,8 +77,16 @@ def _layers(model: Model) -> Iterator[Row]:
             yield Row(RAGGED, work, times["ours"], "ragged_dot", times["peer"])
 
 
-def _on_grouped_mm(variant: jaxq.ExpertVariant, *tensors: Tensor) -> Tensor:
-    gate_up, down, gate_up_bias, down_bias, x, ids, weights = tensors
+def _on_grouped_mm(
+    variant: jaxq.ExpertVariant,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+) -> Tensor:
     experts, order = ids.flatten().sort()
     ends = (experts[:, None] <= torch.arange(len(down), device=x.device)).sum(0, dtype=torch.int32)
 

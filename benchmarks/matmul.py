@@ -1,8 +1,7 @@
 """The FP8 product against `torch._scaled_mm`, with per-tensor scales and bf16 output."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -15,11 +14,11 @@ LARGE = [(512, 4096, 4096), (4096, 4096, 4096), (8192, 8192, 8192), *((4096, *w)
 FEW_ROWS = [(m, *w) for m in (16, 64) for w in DEEPGEMM_WEIGHTS]
 
 FAST, ACCURATE, TRITON, SKINNY = "matmul, fast_accum", "matmul", "matmul, Triton", "matmul, few rows"
-_OPTIONS: dict[str, dict[str, Any]] = {
-    FAST: {"fast_accum": True},
-    ACCURATE: {},
-    TRITON: {"backend": "triton"},
-    SKINNY: {},
+_PRODUCTS: dict[str, Callable[..., jax.Array]] = {
+    FAST: functools.partial(jaxq.linear, fast_accum=True),
+    ACCURATE: jaxq.linear,
+    TRITON: functools.partial(jaxq.linear, backend="triton"),
+    SKINNY: jaxq.linear,
 }
 
 
@@ -33,7 +32,7 @@ def _measure_shape(m: int, n: int, k: int, groups: tuple[str, ...]) -> Iterator[
     x, w = fp8_operands(m, n, k)
     inputs, work = Copies(x, w), f"{m}x{n}x{k}"
     exact = (x.codes.double() * x.scales) @ (w.codes.double() * w.scales).T
-    ours = {group: inputs.in_jax(jax.jit(functools.partial(jaxq.linear, **_OPTIONS[group]))) for group in groups}
+    ours = {group: inputs.in_jax(jax.jit(_PRODUCTS[group])) for group in groups}
     for group, contestant in ours.items():
         require_product(contestant(), exact, 2e-2 if group == FAST else 1e-3, f"{group} {work}")
     peer_of = {group: "_scaled_mm, fast" if group == FAST else "_scaled_mm" for group in groups}

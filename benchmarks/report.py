@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TypedDict
 
 from benchmarks import (
     autocast,
@@ -20,6 +20,7 @@ from benchmarks import (
 )
 from benchmarks.convergence import SIZE
 from benchmarks.measurement import ROUNDS, Count, Curve, Row
+from jaxq.checkpoint.location import Json
 
 _METHOD = f"""\
 # Benchmarks
@@ -55,42 +56,60 @@ A checkpoint's peak memory is the largest resident size of a fresh process, impo
 """
 
 
+class Suite(TypedDict):
+    """As `benchmarks.json` holds it."""
+
+    machine: str
+    rows: list[Json]
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """What one heading of the page shows: either times or counts."""
+
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    counts: list[Count] = dataclasses.field(default_factory=list)
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     meaning: str
-    summarize: Callable[[Sequence[Any]], float]
+    summarize: Callable[[Group], float]
     bound: float
     is_upper_bound: bool = False
 
 
-def _mean_speedup(rows: Sequence[Row]) -> float:
-    return statistics.geometric_mean(row.speedup for row in rows)
+def _mean_speedup(group: Group) -> float:
+    return statistics.geometric_mean(row.speedup for row in group.rows)
 
 
-def _least_mean_speedup(rows: Sequence[Row]) -> float:
+def _least_mean_speedup(group: Group) -> float:
     """Each row's work starts with its format."""
-    formats = {row.work.split()[0] for row in rows}
-    return min(_mean_speedup([row for row in rows if row.work.split()[0] == format]) for format in formats)
+    formats = {row.work.split()[0] for row in group.rows}
+    return min(
+        statistics.geometric_mean(row.speedup for row in group.rows if row.work.split()[0] == format)
+        for format in formats
+    )
 
 
-def _least_share(rows: Sequence[Row]) -> float:
-    return min(row.share for row in rows)
+def _least_share(group: Group) -> float:
+    return min(row.share for row in group.rows)
 
 
-def _longest(rows: Sequence[Row]) -> float:
-    return max(row.ours_us for row in rows)
+def _longest(group: Group) -> float:
+    return max(row.ours_us for row in group.rows)
 
 
-def _worst_slowdown(rows: Sequence[Row]) -> float:
-    return max(1 / row.speedup for row in rows)
+def _worst_slowdown(group: Group) -> float:
+    return max(1 / row.speedup for row in group.rows)
 
 
-def _least_speedup(rows: Sequence[Row]) -> float:
-    return min(row.speedup for row in rows)
+def _least_speedup(group: Group) -> float:
+    return min(row.speedup for row in group.rows)
 
 
-def _largest(counts: Sequence[Count]) -> float:
-    return max(count.value for count in counts)
+def _largest(group: Group) -> float:
+    return max(count.value for count in group.counts)
 
 
 _SPEEDUP = "speed over the peer's, geometric mean"
@@ -136,32 +155,37 @@ TARGETS = {
 }
 
 
-def groups_of(results: dict[str, Any]) -> dict[str, list[Any]]:
-    groups: dict[str, list[Any]] = {}
+def groups_of(results: dict[str, Suite]) -> dict[str, Group]:
+    groups: dict[str, Group] = {}
     for suite in results.values():
         for row in suite["rows"]:
-            kind = Curve if "points" in row else Count if "value" in row else Row
-            groups.setdefault(row["group"], []).append(kind(**row))
+            group = groups.setdefault(row["group"], Group())
+            if "value" in row:
+                group.counts.append(Curve(**row) if "points" in row else Count(**row))
+            else:
+                group.rows.append(Row(**row))
     return groups
 
 
-def render(results: dict[str, Any], groups: dict[str, list[Any]]) -> str:
+def render(results: dict[str, Suite], groups: dict[str, Group]) -> str:
     machines = _table(["suite", "measured on"], ([name, suite["machine"]] for name, suite in results.items()))
     sections = [_METHOD, machines, "## Targets\n"]
     sections.append(
         _table(
             ["work", "figure", "measured", "target", ""],
-            (_verdict(group, rows) for group, rows in groups.items() if group in TARGETS),
+            (_verdict(name, group) for name, group in groups.items() if name in TARGETS),
         )
     )
-    for group, rows in groups.items():
-        sections += [f"## {group}\n", _details(rows)]
+    for name, group in groups.items():
+        sections += [f"## {name}\n", _counts(group.counts) if group.counts else _times(group.rows)]
     return "\n".join(sections)
 
 
-def _details(rows: Sequence[Any]) -> str:
-    if isinstance(rows[0], Count):
-        return _table(["count", "measured"], ([count.work, f"{count.value:.4g}"] for count in rows))
+def _counts(counts: Sequence[Count]) -> str:
+    return _table(["count", "measured"], ([count.work, f"{count.value:.4g}"] for count in counts))
+
+
+def _times(rows: Sequence[Row]) -> str:
     header = ["work", "jaxq, us", f"{rows[0].peer}, us", "speed ratio", "of ceiling"][: 5 if rows[0].ceiling_us else 4]
     cells = (
         [row.work, f"{row.ours_us:.1f}", f"{row.peer_us:.1f}", f"{row.speedup:.2f}", f"{row.share:.2f}"] for row in rows
@@ -169,12 +193,12 @@ def _details(rows: Sequence[Any]) -> str:
     return _table(header, (each[: len(header)] for each in cells))
 
 
-def _verdict(group: str, rows: Sequence[Row]) -> list[str]:
-    target = TARGETS[group]
-    figure = target.summarize(rows)
+def _verdict(name: str, group: Group) -> list[str]:
+    target = TARGETS[name]
+    figure = target.summarize(group)
     met = figure <= target.bound if target.is_upper_bound else figure >= target.bound
     return [
-        group,
+        name,
         target.meaning,
         f"{figure:.4g}",
         f"{'at most' if target.is_upper_bound else 'at least'} {target.bound}",
