@@ -163,9 +163,9 @@ def test_an_expert_layer_is_five_kernels_and_little_memory(shape, name, options,
         assert re.findall(r" (custom-call|fusion|copy)\(", compiled.hlo) == ["custom-call"] * 5
 
 
-def test_a_training_step_compiles_for_four_rows():
-    x, w = (jax.ShapeDtypeStruct((rows, 134), BF16) for rows in (4, 128))
-    assert any("cast" in name for name in compile_for_h100(jaxq.training.forward, x, w).ptx)
+def test_a_training_step_compiles_for_ragged_rows():
+    x, w = (jax.ShapeDtypeStruct((rows, 134), BF16) for rows in (4, 132))
+    assert sum("cast" in name for name in compile_for_h100(jaxq.training.forward, x, w).ptx) == 2
 
 
 def test_markov_logits_use_the_tensor_cores():

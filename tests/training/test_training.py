@@ -43,7 +43,7 @@ def rounded(values, name):
     return oracle.quantize(np.ascontiguousarray(values), name).exact
 
 
-@pytest.mark.parametrize("shape", [(130, 40, 200), pytest.param((1024, 768, 640), marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize("shape", [(132, 40, 134), pytest.param((1024, 768, 640), marks=pytest.mark.gpu)], ids=str)
 @pytest.mark.parametrize("backend", ["xla", "triton", pytest.param(None, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("recipe", FP8)
 def test_fp8_recipes(recipe, backend, shape):

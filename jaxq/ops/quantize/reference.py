@@ -84,15 +84,23 @@ def cast(
     formats: tuple[Format | None, Format | None],
     measures: bool,
     primitives: Primitives = PORTABLE,
+    reuses_codes: bool = True,
 ) -> tuple[Parts | None, Parts | None, jax.Array | None]:
     """x in the first format and its transpose in the second, each with its outer scale, and x's amax, [1, 1].
 
-    Training needs both, since the FP8 tensor cores sum only along rows.
+    Training needs both, since the FP8 tensor cores sum only along rows. Square blocks round both alike,
+    so `reuses_codes` saves work and changes no bit.
     """
     first = second = None
     if formats[0] is not None:
         first = blocks.quantize(x, outers[0], None, formats[0], primitives)
-    if first and formats[1] and formats[0] == formats[1] and formats[1].block[0] == formats[1].block[1]:
+    if (
+        reuses_codes
+        and first
+        and formats[1]
+        and formats[0] == formats[1]
+        and formats[1].block[0] == formats[1].block[1]
+    ):
         second = first[0].T, first[1].T if first[1].size > 1 else first[1]
     elif formats[1] is not None:
         second = blocks.quantize(x.T, outers[1], None, formats[1], primitives)

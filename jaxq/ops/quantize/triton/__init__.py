@@ -11,5 +11,5 @@ KERNELS = {
     reference.dequantize: Kernel(blocks.dequantize, blocks.cannot_run),
     reference.fake_quantize: Kernel(blocks.fake_quantize, blocks.cannot_run),
     reference.maxima: Kernel(cast.maxima),
-    reference.cast: Kernel(cast.cast, cast.cannot_run, cast.is_slower),
+    reference.cast: Kernel(cast.cast, cast.cannot_run),
 }

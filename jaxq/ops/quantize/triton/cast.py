@@ -27,11 +27,6 @@ def cannot_run(*_args: object, formats: tuple[Format | None, ...], **_options: o
     return None if fits else f"needs blocks whose sides are 1, {_SIDE} or the whole"
 
 
-def is_slower(x: jax.Array, *_args: object, **_options: object) -> str | None:
-    """In such a tile most masks are constantly false, on which ptxas 13 crashes."""
-    return "may not compile for four rows of that length" if len(x) == 4 and x.shape[1] % 4 == 2 else None
-
-
 def maxima(x: jax.Array, needless: jax.Array | None, *, device: Device) -> tuple[jax.Array, jax.Array]:
     grid = _grid(x)
 
@@ -73,6 +68,8 @@ def cast(
 ) -> tuple[Parts | None, Parts | None, jax.Array | None]:
     grid, shapes = _grid(x), (x.shape, x.shape[::-1])
     band = math.gcd(grid[1], _BAND)
+    # Ragged rows are stored in short pieces, which the transpose pairs differently. ptxas 13 can crash on that.
+    reuses_codes = x.shape[1] % 8 == 0
 
     def tiled(
         array: AnyArray, side: int, step: tuple[int | None, int | None] = (1, 1)
@@ -102,7 +99,7 @@ def cast(
         )
         tile, primitives = load(x_ref, mask(x_ref, x, 0)), primitives_for(device)
         *results, amax = reference.cast(
-            tile, (first, second), formats=formats, measures=measures, primitives=primitives
+            tile, (first, second), formats=formats, measures=measures, primitives=primitives, reuses_codes=reuses_codes
         )
         for side, result in enumerate(results):
             for (array, _), value, ref in zip(parts(side), result or (), outs, strict=False):
