@@ -150,6 +150,15 @@ def test_a_stack_of_layers():
         assert 0 < jnp.linalg.norm(through(X, convert(stack, "fp8")) - want) < 0.07 * jnp.linalg.norm(want)
 
 
+def test_a_stack_along_a_later_axis_is_refused():
+    stack = nnx.vmap(lambda key: nnx.Linear(32, 64, rngs=nnx.Rngs(key)), out_axes=1)(
+        jax.random.split(jax.random.key(0))
+    )
+    with pytest.raises(ValueError, match=r"Linear\(32, 64\) has a kernel of \(32, 2, 64\).*out_axes=0"):
+        jaxq.nnx.quantize_model(stack, "fp8")
+    assert type(stack) is nnx.Linear
+
+
 @pytest.mark.slow
 def test_a_tiny_transformer_learns_real_text():
     size = small_model.Size(layers=1, width=64, context=32, batch=8, steps=80)

@@ -1,6 +1,7 @@
 """The kernels of Flax's layers, as the matrices that are rounded."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeVar
@@ -36,10 +37,15 @@ class KernelAxes(NamedTuple):
         return cls(layer.kernel.shape[-len(roles) :], batch, outputs, inputs)
 
     @property
+    def merged(self) -> tuple[tuple[int, ...], ...]:
+        """The axes that make each axis of the matrices: [out, in], or [batch, out, in]."""
+        is_batched = any(self.shape[axis] > 1 for axis in self.batch)
+        return (self.batch, self.outputs, self.inputs) if is_batched else (self.outputs, self.inputs)
+
+    @property
     def matrices(self) -> tuple[int, ...]:
-        """Their shape: [out, in], or [batch, out, in]."""
-        batch, *matrix = (math.prod(self.shape[axis] for axis in axes) for axes in self[1:])
-        return (batch, *matrix) if batch > 1 else tuple(matrix)
+        """Their shape."""
+        return tuple(math.prod(self.shape[axis] for axis in axes) for axes in self.merged)
 
     @property
     def layout(self) -> Layout:
@@ -68,6 +74,8 @@ def matrices_shape(layer: FlaxLayer) -> tuple[int, ...]:
 
 def of_each_matrix(function: Callable[..., Result], layer: FlaxLayer, *others: jax.Array | None) -> Result:
     """Each needs its own scales. `others` have the leading axes of the matrices."""
+    if isinstance(layer, nnx.Linear):
+        _refuse_late_stack(layer)
     matrices = KernelAxes.of(layer).as_matrices(layer.kernel[...])
     return vmapped(function, matrices.ndim - 2)(matrices, *others)
 
@@ -89,6 +97,15 @@ def is_plain_product(layer: FlaxLayer) -> bool:
         has_both = bool(axes.outputs and axes.inputs)
         return layer.einsum_op is jnp.einsum and is_matrix and has_both and axes.shape == tuple(layer.kernel_shape)
     return True
+
+
+def _refuse_late_stack(layer: nnx.Linear) -> None:
+    own, shape = (layer.in_features, layer.out_features), layer.kernel.shape
+    if shape[-2:] != own and own in itertools.combinations(shape, 2):
+        raise ValueError(
+            f"an nnx.Linear{own} has a kernel of {shape}, but only leading axes may be a stack's; "
+            "build it with out_axes=0, convert it under nnx.vmap, or skip it"
+        )
 
 
 def _subscripts(layer: nnx.Einsum) -> list[str]:

@@ -6,6 +6,7 @@ from flax import nnx
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.typing import PyTree
+from jaxq.nnx.layers.annotations import annotate
 from jaxq.nnx.layers.calls import Sharding, as_flax, inputs_of, output_of
 from jaxq.nnx.layers.kernels import FlaxLayer, KernelAxes
 from jaxq.ops.matmul import linear
@@ -23,6 +24,9 @@ class PackedLayer(nnx.Module):
     def __init__(self, layer: FlaxLayer, weight: QArray, act_format: Format | None) -> None:
         self.codes, self.scales = Packed(weight.codes), Packed(weight.scales)
         self.global_scale = nnx.data(None if weight.global_scale is None else Packed(weight.global_scale))
+        for part in (self.codes, self.scales, self.global_scale):
+            if part is not None and part.ndim:
+                annotate(part, layer, weight)
         self.bias, self.format, self.act_format = nnx.data(layer.bias), weight.format, act_format
         self.dtype, self.param_dtype = layer.dtype, layer.kernel.dtype
         self.preferred_element_type = layer.preferred_element_type
