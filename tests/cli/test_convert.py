@@ -18,7 +18,6 @@ from tests.checkpoint import files
 from tests.checkpoint.files import contents
 from tests.checkpoint.hub import NAME
 from tests.oracle import BF16, F32
-from tests.real_layers import MODEL
 from tests.support import ROOT, assert_same_bits, assert_same_parts, normal
 
 
@@ -287,9 +286,9 @@ def test_inspect(jaxq_command, tmp_path):
 @pytest.mark.network
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning:transformers")
 @pytest.mark.parametrize("name", ["fp8", "nvfp4"])
-def test_transformers_finds_the_perplexity_that_eval_reports(name, jaxq_command, tmp_path):
+def test_transformers_finds_the_perplexity_that_eval_reports(name, jaxq_command, real_model, tmp_path):
     pytest.importorskip("compressed_tensors")
-    assert jaxq_command("convert", MODEL, tmp_path, "--format", name)[0] == 0
+    assert jaxq_command("convert", real_model, tmp_path, "--format", name)[0] == 0
     [result] = json.loads(jaxq_command("eval", tmp_path, "--tokens", 256, "--json")[1])["results"]
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path)((ROOT / "jaxq/cli/sample.txt").read_text()[:4000])[
         "input_ids"

@@ -5,8 +5,6 @@ import tokenizers
 import torch
 import transformers
 
-from tests.real_layers import MODEL
-
 TEXT = "the quick brown fox\njumps over the lazy dog\n" * 5
 
 
@@ -24,14 +22,14 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.mark.network
-def test_the_published_yardstick(jaxq_command):
+def test_the_published_yardstick(jaxq_command, real_model):
     """The figures are torchao's, on the same model and text. Fused projections share a global scale."""
     yardstick = {
         "original": (16.719, 0, None),
         "fp8_128x128": (16.897, 0.0129, 31.55),
         "nvfp4": (19.867, 0.1976, 20.47),
     }
-    status, printed, _ = jaxq_command("eval", MODEL, "--formats", "fp8_128x128", "nvfp4", "--json")
+    status, printed, _ = jaxq_command("eval", real_model, "--formats", "fp8_128x128", "nvfp4", "--json")
     assert status == 0
     for result, (name, (perplexity, kl, sqnr)) in zip(json.loads(printed)["results"], yardstick.items(), strict=True):
         assert result["format"] == name
