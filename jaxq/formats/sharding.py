@@ -1,7 +1,7 @@
 """How a `QArray` or a `RotatedArray` is split between devices."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import jax
@@ -48,14 +48,16 @@ def shardings_of(q: PyTree, sharding: NamedSharding, *, name: str = "q") -> PyTr
         return RotatedArray(sharding, sharding.update(spec=spec_of(names[:-1])), whole, whole)
 
     def of_part(part: jax.Array | jax.ShapeDtypeStruct) -> NamedSharding:
-        """A scale that is the same all along an axis is on every device."""
-        kept = (
-            each if length == whole or length > 1 else ()
-            for each, length, whole in zip(names, part.shape, codes, strict=False)
-        )
-        return sharding.update(spec=spec_of(list(kept)))
+        return sharding.update(spec=PartitionSpec(*split_of_part(spec_of(names), part.shape, codes)))
 
     return jax.tree.map(of_part, q)
+
+
+def split_of_part(spec: Iterable[Hashable], part: Sequence[int], codes: Sequence[int]) -> tuple[Hashable, ...]:
+    """The entries of the values' spec for a part of this shape. A scale that a whole axis shares is on every device."""
+    return tuple(
+        each if length == whole or length > 1 else None for each, length, whole in zip(spec, part, codes, strict=False)
+    )
 
 
 def units_of(format: Format | None) -> tuple[int, int]:
@@ -63,17 +65,19 @@ def units_of(format: Format | None) -> tuple[int, int]:
     return (1, 1) if format is None else (format.block[0] or 1, math.lcm(format.block[1] or 1, format.codes_per_byte))
 
 
+def cuts_of(shape: Sequence[int], counts: Sequence[int], units: Sequence[int]) -> dict[int, int]:
+    """The axes that do not split evenly into whole units, each with its unit. `units` are those of the last axes."""
+    axes = zip(shape, counts, (*[1] * len(shape), *units)[len(units) :], strict=True)
+    return {axis: unit for axis, (length, count, unit) in enumerate(axes) if count > 1 and length % (count * unit)}
+
+
 def refuse_cuts(name: str, shape: Sequence[int], counts: Sequence[int], units: Sequence[int]) -> None:
-    """`units` are those of the last axes."""
-    for axis, (length, count, unit) in enumerate(
-        zip(shape, counts, (*[1] * len(shape), *units)[len(units) :], strict=True)
-    ):
-        if count > 1 and length % (count * unit):
-            problem = f"cut its blocks of {unit}" if unit > 1 else "be unequal"
-            raise ValueError(
-                f"{count} shards of {name}'s axis {axis}, of length {length}, would {problem}; "
-                f"the valid shard counts are {shard_counts(length, unit)}"
-            )
+    for axis, unit in cuts_of(shape, counts, units).items():
+        problem = f"cut its blocks of {unit}" if unit > 1 else "be unequal"
+        raise ValueError(
+            f"{counts[axis]} shards of {name}'s axis {axis}, of length {shape[axis]}, would {problem}; "
+            f"the valid shard counts are {shard_counts(shape[axis], unit)}"
+        )
 
 
 def shard_counts(length: int, unit: int) -> str:

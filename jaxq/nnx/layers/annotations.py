@@ -7,26 +7,22 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from jaxq.formats.qarray import QArray
-from jaxq.formats.sharding import count_of, names_of, units_of
+from jaxq.formats.sharding import count_of, cuts_of, names_of, split_of_part, units_of
 from jaxq.nnx.layers.kernels import FlaxLayer, KernelAxes, stack_of
 
 
-def annotate(part: nnx.Variable[jax.Array], layer: FlaxLayer, weight: QArray) -> None:
+def annotate(parts: Iterable[nnx.Variable[jax.Array] | None], layer: FlaxLayer, weight: QArray) -> None:
     """With the kernel's own names, which may be logical. An axis whose shards would cut a block stays whole."""
     metadata = layer.kernel.get_metadata()
     annotation = metadata.get("out_sharding")
     if not isinstance(annotation, tuple | PartitionSpec) or not 0 < len(annotation) <= layer.kernel.ndim:
         return
-    units = *[1] * (weight.ndim - 2), *units_of(weight.format)
-    names = [
-        name if length % (count * unit) == 0 or count == 1 else None
-        for name, length, count, unit in zip(
-            _of_matrices(layer, annotation), weight.shape, _shard_counts(layer), units, strict=True
-        )
-    ]
-    shared = [length == 1 < whole for length, whole in zip(part.shape, weight.codes.shape, strict=False)]
-    kept = tuple(None if is_shared else name for name, is_shared in zip(names, shared, strict=False))
-    part.set_metadata(out_sharding=kept, **{key: metadata[key] for key in metadata.keys() & {"sharding_rules", "mesh"}})
+    cuts = cuts_of(weight.shape, _shard_counts(layer), units_of(weight.format))
+    names = [None if axis in cuts else name for axis, name in enumerate(_of_matrices(layer, annotation))]
+    context = {key: metadata[key] for key in metadata.keys() & {"sharding_rules", "mesh"}}
+    for part in parts:
+        if part is not None and part.ndim:
+            part.set_metadata(out_sharding=split_of_part(names, part.shape, weight.codes.shape), **context)
 
 
 def _shard_counts(layer: FlaxLayer) -> list[int]:

@@ -24,9 +24,7 @@ class PackedLayer(nnx.Module):
     def __init__(self, layer: FlaxLayer, weight: QArray, act_format: Format | None) -> None:
         self.codes, self.scales = Packed(weight.codes), Packed(weight.scales)
         self.global_scale = nnx.data(None if weight.global_scale is None else Packed(weight.global_scale))
-        for part in (self.codes, self.scales, self.global_scale):
-            if part is not None and part.ndim:
-                annotate(part, layer, weight)
+        annotate((self.codes, self.scales, self.global_scale), layer, weight)
         self.bias, self.format, self.act_format = nnx.data(layer.bias), weight.format, act_format
         self.dtype, self.param_dtype = layer.dtype, layer.kernel.dtype
         self.preferred_element_type = layer.preferred_element_type
