@@ -48,8 +48,10 @@ def _layers(model: Model) -> Iterator[Row]:
         torch.stack([torch_bridge.fake_quantize(randn(n, k) * k**-0.5, "mxfp4") for _ in range(count)])
         for n, k in shapes
     ]
-    gate_bias, up_bias, down_bias = (randn(count, n) / 8 for n, _ in shapes)
-    biases = (gate_bias, up_bias, down_bias) if model.has_biases else None
+    biases = None
+    if model.has_biases:
+        gate_bias, up_bias, down_bias = (randn(count, n) / 8 for n, _ in shapes)
+        biases = gate_bias, up_bias, down_bias
     ours = {
         format: torch_bridge.Experts(
             *(torch_bridge.quantize(w, format) for w in weights), variant=variant, biases=biases, act_format=act_format

@@ -86,10 +86,7 @@ def _mean_speedup(group: Group) -> float:
 def _least_mean_speedup(group: Group) -> float:
     """Each row's work starts with its format."""
     formats = {row.work.split()[0] for row in group.rows}
-    return min(
-        statistics.geometric_mean(row.speedup for row in group.rows if row.work.split()[0] == format)
-        for format in formats
-    )
+    return min(_mean_speedup(Group([row for row in group.rows if row.work.split()[0] == each])) for each in formats)
 
 
 def _least_share(group: Group) -> float:
