@@ -30,6 +30,9 @@ from jaxq.checkpoint.location import (
 _ENTRY_POINTS = (INDEX, SINGLE)
 _LOCK = ".saving.lock"
 _NEW, _OLD = "new", "old"
+# What locking raises if another writer deletes the lock's folder: after mkdir, or between mkdir's try and its check.
+_VANISHED = (FileNotFoundError, FileExistsError)
+_LOCK_RETRIES = 100  # Bounded, because a folder that can never be made raises the same.
 
 
 @contextlib.contextmanager
@@ -62,12 +65,15 @@ def staged(folder: Path, prepare: Callable[[], Collection[str]] = tuple) -> Iter
 
 def is_occupied(folder: Path) -> bool:
     """Whether a folder has files of its own, or will once an unfinished save is undone."""
-    if not folder.is_dir():
+    try:
+        listed = set(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
         return False
-    names = {file.name for file in folder.iterdir() if file.name != _LOCK and not file.name.startswith(SAVING_PREFIX)}
-    for journal in folder.glob(f"{SAVING_PREFIX}*/{JOURNAL}"):
-        with contextlib.suppress(CheckpointError):  # A live save may have ended since.
-            if not _is_finished(journal.parent, moves := read_json(journal)) and _is_untouched(folder, moves):
+    workspaces = {name for name in listed if name.startswith(SAVING_PREFIX)}
+    names = listed - workspaces - {_LOCK}
+    for workspace in (folder / name for name in workspaces):
+        with contextlib.suppress(CheckpointError, FileNotFoundError):  # It has no journal, or its save has ended since.
+            if not _is_finished(workspace, moves := read_json(workspace / JOURNAL)) and _is_untouched(folder, moves):
                 names = names - {Path(name).parts[0] for name in moves[_NEW]} | set(moves[_OLD])
     return bool(names)
 
@@ -83,8 +89,7 @@ def is_weights(name: str) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / _LOCK):
+    with _acquired(filelock.FileLock(folder / _LOCK)):
         try:
             yield
         finally:
@@ -93,11 +98,19 @@ def _locked(folder: Path) -> Iterator[None]:
                 (folder / _LOCK).unlink()
 
 
+def _acquired(lock: filelock.BaseFileLock) -> filelock.AcquireReturnProxy:
+    """Taking a lock makes its folder, which any other writer's first save deletes again if it fails."""
+    for _ in range(_LOCK_RETRIES):
+        with contextlib.suppress(*_VANISHED):
+            return lock.acquire()
+    return lock.acquire()
+
+
 def _tidy(folder: Path) -> None:
     """Undoes and deletes the work of saves that were killed."""
     for workspace in folder.glob(f"{SAVING_PREFIX}*/"):
         # A live one holds its lock, and deletes itself at any moment. Another user's is not ours to delete.
-        with contextlib.suppress(filelock.Timeout, PermissionError, FileNotFoundError):
+        with contextlib.suppress(filelock.Timeout, PermissionError, *_VANISHED):
             with filelock.FileLock(workspace / _LOCK, timeout=0):
                 _settle(workspace)
             _discard(workspace)

@@ -6,12 +6,14 @@ import os
 import shutil
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import jaxq
 from jaxq.checkpoint.conversion import LazyMapping
+from jaxq.checkpoint.staging import is_occupied, staged
 from tests.checkpoint.files import contents
 from tests.support import run_ranks
 
@@ -133,6 +135,60 @@ def test_a_second_commit_waits_for_the_first(tmp_path, monkeypatch):
         save(tmp_path, 1, 12)
         others[0].result()
     assert (version_in(tmp_path), len(contents(tmp_path))) == (2, 14)
+
+
+@pytest.mark.parametrize("theirs", ["model/.saving-theirs", "model"])
+def test_another_save_deletes_its_folder_just_as_this_one_locks_it(theirs, tmp_path, monkeypatch):
+    (theirs := tmp_path / theirs).mkdir(parents=True)
+    mkdir = os.mkdir
+
+    def overtaken(path, *args):
+        try:
+            mkdir(path, *args)
+        finally:
+            if os.fspath(path) == os.fspath(theirs):
+                monkeypatch.setattr(os, "mkdir", mkdir)
+                theirs.rmdir()
+
+    monkeypatch.setattr(os, "mkdir", overtaken)
+    save(folder := tmp_path / "model", 1)
+    assert os.mkdir is mkdir
+    assert (version_in(folder), list(folder.glob(".*"))) == (1, [])
+
+
+def test_a_folder_that_vanishes_while_it_is_looked_at_is_not_occupied(tmp_path, monkeypatch):
+    (folder := tmp_path / "model").mkdir()
+    listdir = os.listdir
+
+    def overtaken(path):
+        folder.rmdir()
+        return listdir(path)
+
+    monkeypatch.setattr(os, "listdir", overtaken)
+    assert not is_occupied(folder)
+
+
+def test_a_save_outlives_a_failed_first_save_that_it_waited_for(tmp_path, monkeypatch):
+    folder, is_waiting, has_failed = tmp_path / "model", threading.Event(), threading.Event()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        others = []
+
+        def waiting(seconds):
+            is_waiting.set()
+            has_failed.wait(10)
+
+        def refuse():
+            others.append(pool.submit(save, folder, 2))
+            assert is_waiting.wait(10)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(time, "sleep", waiting)
+        with pytest.raises(KeyboardInterrupt), staged(folder, refuse):
+            pass
+        assert not folder.exists()
+        has_failed.set()
+        others[0].result()
+    assert version_in(folder) == 2
 
 
 def test_a_load_that_overlaps_a_commit_gives_no_mixture(tmp_path, monkeypatch):
