@@ -89,6 +89,7 @@ def _cases() -> Iterator[Case]:
         ("fp8", "fp8", 1e-3),
         ("fp8_row", "fp8_row", 1e-3),
         ("fp8_1x128", "fp8_128x128", 1e-3),
+        *((name, name, 1e-3) for name in ("mxfp8", "mxfp4", "nvfp4")),  # Blackwell has tensor cores for these.
         (None, "fp8", 1e-5),
         (None, "nvfp4", 1e-5),
     ):

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Effect, Primitive
 from jax.interpreters import batching, mlir
 
 from jaxq.formats.typing import AnyArray, PyTree
-from jaxq.runtime import private_jax
+from jaxq.runtime import cards, private_jax
 
 OFFSET_LIMIT = 2**31  # Pallas Triton's offsets wrap here.
 
@@ -71,7 +71,7 @@ def _abstract_eval(
 
 def _lowering(parameter: str) -> Callable[..., PyTree]:
     def lower(context: mlir.LoweringRuleContext, *operands: PyTree, **functions: Flat) -> PyTree:
-        with private_jax.unchecked_varying_axes(), warnings.catch_warnings():
+        with private_jax.unchecked_varying_axes(), cards.known_to_pallas(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
             plain = context.replace(avals_in=_plain(context.avals_in))
             function = functions["partitioned" if private_jax.is_partitioned(context) else parameter]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-import re
 
 import jax
 
 from jaxq.formats.typing import PyTree
+from jaxq.runtime.cards import generation_of
 
-HOPPER = (9, 0)
+HOPPER, BLACKWELL = (9, 0), (10, 0)
+_USUAL_SM_COUNT = 132
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,13 @@ class Device:
             return "cannot be interpreted on several CPU devices at once"
         return None
 
+    @property
+    def has_block_scaling(self) -> bool:
+        return self.capability is not None and self.capability >= BLACKWELL
+
+    def cannot_run_scaled_dot(self) -> str | None:
+        return None if self.interprets or self.has_block_scaling else f"needs a Blackwell GPU, not {self.name}"
+
     def cannot_run_triton(self) -> str | None:
         if not self.interprets and (self.capability is None or self.capability < (8, 9)):
             return f"needs an NVIDIA GPU with FP8 (compute capability 8.9 or later), not {self.name}"
@@ -56,8 +64,9 @@ def device_for(*arrays: PyTree) -> Device:
     device = home_of(*arrays)
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is not None and abstract.device_kind != device.device_kind:
-        is_hopper = re.search(r"\bG?H[12]00\b", abstract.device_kind)
-        return Device(abstract.device_kind, HOPPER, abstract.num_cores) if is_hopper else Device(abstract.device_kind)
+        if (generation := generation_of(abstract.device_kind)) is None:
+            return Device(abstract.device_kind)
+        return Device(abstract.device_kind, generation.capability, abstract.num_cores or _USUAL_SM_COUNT)
     if not device.device_kind.startswith("NVIDIA"):
         return Device(device.device_kind)
     return Device(device.device_kind, tuple(map(int, device.compute_capability.split("."))), device.core_count)

@@ -20,8 +20,12 @@ Result = TypeVar("Result")
 Reference = Callable[..., object]
 
 # Fastest first, each with why it cannot run on a device.
-PALLAS_BACKENDS = {"mosaic": Device.cannot_run_mosaic, "triton": Device.cannot_run_triton}
-BACKENDS = (*PALLAS_BACKENDS, "xla")
+KERNEL_BACKENDS = {
+    "mosaic": Device.cannot_run_mosaic,
+    "scaled_dot": Device.cannot_run_scaled_dot,
+    "triton": Device.cannot_run_triton,
+}
+BACKENDS = (*KERNEL_BACKENDS, "xla")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +67,16 @@ class Target:
         partitioned = functools.partial(self._without_kernel, definition)
         return call_kernel(functools.partial(kernel, device=self.device), on_cpu, partitioned, *args)
 
+    def backend_for(self, reference: Callable[Args, object], *args: Args.args, **options: Args.kwargs) -> str | None:
+        """The one that `run` would use, or None if it would refuse."""
+        try:
+            return self._choose(reference, args, options)[0]
+        except ValueError:
+            return None
+
     def beside_a_product(self, op: str | None = None) -> "Target":
-        """For another step of the same call. Mosaic has no kernel for it, and leaves it to whichever is fastest."""
-        return Target(op or self.op, None if self.backend == "mosaic" else self.backend, self.device)
+        """For another step of the same call. A back end for products leaves it to whichever is fastest."""
+        return Target(op or self.op, None if self.backend in ("mosaic", "scaled_dot") else self.backend, self.device)
 
     def _without_kernel(self, definition: Callable[..., Result], *args: PyTree) -> Result:
         """Where `over_shards` has not split a kernel, XLA would gather its operands on every device."""
@@ -80,9 +91,9 @@ class Target:
         self, reference: Reference, args: tuple[PyTree, ...], options: dict[str, object]
     ) -> tuple[str, dict[str, str]]:
         if any(leaf.size == 0 for leaf in jax.tree.leaves(args)):
-            return "xla", dict.fromkeys(PALLAS_BACKENDS, "has nothing to launch for an empty array")
+            return "xla", dict.fromkeys(self._candidates(), "has nothing to launch for an empty array")
         passed_over = {}
-        for backend in PALLAS_BACKENDS:
+        for backend in self._candidates():
             if self.backend not in (None, backend):
                 passed_over[backend] = f"is ruled out by backend={self.backend!r}"
             elif (objection := self._objection(backend, reference, args, options)) is None:
@@ -94,6 +105,11 @@ class Target:
                     f"{self.op}: backend={backend!r} {objection}; pass backend=None to use one that can run it"
                 )
         return "xla", passed_over
+
+    def _candidates(self) -> list[str]:
+        """Blackwell's own is not worth a line of `explain` on other devices."""
+        is_relevant = self.device.has_block_scaling or self.backend == "scaled_dot"
+        return [each for each in KERNEL_BACKENDS if each != "scaled_dot" or is_relevant]
 
     def _objection(
         self, backend: str, reference: Reference, args: tuple[PyTree, ...], options: dict[str, object]
@@ -109,7 +125,7 @@ class Target:
         if kernel is None:
             return "has no kernel for this op"
         return (
-            PALLAS_BACKENDS[backend](self.device)
+            KERNEL_BACKENDS[backend](self.device)
             or kernel.cannot_run(*args, **options, device=self.device)
             or (None if self.backend else kernel.is_slower(*args, **options))
         )

@@ -36,6 +36,8 @@ class Explanation:
             lines.append(
                 f"{choice.op}: {choice.backend} on {choice.device}{', interpreted' if choice.interpreted else ''}"
             )
+            if choice.backend == "scaled_dot":
+                lines.append("  its authors have never run this path on a GPU; `jaxq check` tests it on yours")
             lines += [f"  {backend} {reason}" for backend, reason in choice.passed_over.items()]
         return "\n".join(lines) or "no jaxq op is called"
 

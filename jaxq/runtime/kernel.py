@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Self
 
+PDL_PREFIX = "jaxq_pdl_"  # Of a kernel that itself waits for the one before it, and so may be launched early.
+
 
 def _no_objection(*_args: object, **_options: object) -> None:
     return None

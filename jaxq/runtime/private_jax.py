@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
-from jax._src import config, core, sharding_impls
+from jax._src import config, core, sharding_impls, xla_bridge
 from jax._src.lib import xla_client
 from jax.interpreters.mlir import LoweringRuleContext
 from jax.sharding import AbstractMesh
@@ -47,6 +47,11 @@ def on_mesh(context: LoweringRuleContext, mesh: AbstractMesh) -> LoweringRuleCon
     return context.replace(
         module_context=module.replace(axis_context=sharding_impls.ShardingContext(mesh.size, devices, mesh))
     )
+
+
+def has_started() -> bool:
+    """Whether JAX has a back end, and so threads, in this process."""
+    return xla_bridge._default_backend is not None  # `backends_are_initialized` takes a lock, which a fork may inherit.
 
 
 def is_tracing() -> bool:

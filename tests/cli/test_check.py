@@ -13,7 +13,8 @@ pytestmark = pytest.mark.unoptimized
 @pytest.mark.slow
 def test_every_op_passes(jaxq_command, monkeypatch):
     # Those that its products need. Each takes seconds to compile.
-    monkeypatch.setattr(jaxq, "format_names", lambda: ("fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "nvfp4"))
+    names = "fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "mxfp8", "mxfp4", "nvfp4"
+    monkeypatch.setattr(jaxq, "format_names", lambda: names)
     status, printed, _ = jaxq_command("check", "--json")
     results = json.loads(printed)["results"]
     assert status == 0

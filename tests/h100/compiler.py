@@ -12,7 +12,7 @@ from unittest import mock
 import jax
 import jax.experimental.pallas.mosaic_gpu  # It sets a variable that must outlast the patched environment below.
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
+from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
 
 
 @dataclasses.dataclass
@@ -21,20 +21,26 @@ class Compiled:
     ptx: dict[str, str]  # Of our own kernels, by name.
     spilled_bytes: dict[str, int]
     temporary_bytes: int
+    all_ptx: str  # XLA's too.
 
 
-def h100s(count):
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def h100s(count, card=H100, major=9):
+    """Another card has an H100's sizes, with its own name and instructions."""
     config = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
+    config = config.replace(H100, card).replace("major: 9", f"major: {major}")
     return topologies.get_topology_desc(platform="cuda", topology=f"1x1x{count}", target_config=config).devices
 
 
-def compile_for_h100(function, *shapes, mesh=None):
+def compile_for_h100(function, *shapes, mesh=None, card=H100, major=9):
     """With a mesh of `h100s`, the shapes have shardings of their own."""
     placed, axes = shapes, mesh.abstract_mesh if mesh else AbstractMesh((), ())
     if mesh is None:
-        sharding = SingleDeviceSharding(h100s(1)[0])
+        sharding = make_single_device_sharding(h100s(1, card, major)[0])
         placed = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), shapes)
-    mesh = axes.update(abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu"))
+    mesh = axes.update(abstract_device=AbstractDevice(card, 132, "gpu"))
     with tempfile.TemporaryDirectory() as folder:
         with use_abstract_mesh(mesh), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_PTX="1"):
             lowered = jax.jit(function).trace(*placed).lower(lowering_platforms=("cuda",))
@@ -49,12 +55,13 @@ def compile_for_h100(function, *shapes, mesh=None):
             {name: path.read_text() for name, path in files.items()},
             {name: _spilled_bytes(path) for name, path in files.items()},
             compiled.memory_analysis().temp_size_in_bytes,
+            "".join(path.read_text() for path in pathlib.Path(folder).rglob("*.ptx")),
         )
 
 
 def _spilled_bytes(ptx):
     ptxas = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
-    report = subprocess.run(
-        [ptxas, "-v", "-arch=sm_90a", ptx, "-o", ptx.with_suffix(".cubin")], capture_output=True, text=True, check=True
-    ).stderr
+    target = re.search(r"\.target (\w+)", ptx.read_text())[1]
+    command = [ptxas, "-v", f"-arch={target}", ptx, "-o", ptx.with_suffix(".cubin")]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return max(map(int, re.findall(r"(\d+) bytes spill", report)))

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxq
+from jaxq.runtime.kernel import PDL_PREFIX
 from tests.h100.compiler import compile_for_h100
 from tests.oracle import BF16, E4M3, F16, F32
 from tests.support import rmsquant_inputs
@@ -56,7 +57,7 @@ def test_a_single_byte_of_4_bit_codes():
     ids=["amax", "act_qdq", "swiglu_qdq", "per tile", "stochastic"],
 )
 def test_memory_bound_kernels_load_16_bytes_at_once(op):
-    assert "ld.global.v4.b32" in kernels(op, LARGE)
+    assert re.search(r"ld\.global(\.nc)?\.v4\.b32", kernels(op, LARGE))
 
 
 @pytest.mark.parametrize(("backend", "instruction"), [("triton", "mma"), ("mosaic", "ld.shared.v4")])
@@ -115,6 +116,32 @@ def test_packed_weights_are_never_widened_in_memory(name, rows, backend):
     assert list(compiled.spilled_bytes.values()) == [0]
     assert not re.search(r"(bf16|f16|f32)\[(1,)?2112,2880\]", compiled.hlo)
     assert backend or not re.search(r" (fusion|copy)\(", compiled.hlo), "Mosaic's kernel is no longer the only one"
+
+
+@pytest.mark.parametrize("rows", [1, 32, 64, 4096])
+@pytest.mark.parametrize("name", ["fp8_128x128", "mxfp8", "nvfp4"])
+def test_f16_rows_stay_in_f16(name, rows):
+    assert ".f16.f16" in kernels(jaxq.linear, jax.ShapeDtypeStruct((rows, 4096), F16), quantized((14336, 4096), name))
+
+
+@pytest.mark.parametrize("rows", [64, 4096])
+@pytest.mark.parametrize("name", ["fp8_row", "fp8_128x128", "mxfp8", "nvfp4"])
+def test_the_gradient_in_x_widens_no_weight(name, rows):
+    def pulled_back(x, w, g):
+        return jax.vjp(lambda x: jaxq.linear(x, w), x)[1](g)
+
+    x, g = (jax.ShapeDtypeStruct((rows, width), BF16) for width in (2048, 14336))
+    compiled = compile_for_h100(pulled_back, x, quantized((14336, 2048), name), g)
+    assert list(compiled.spilled_bytes.values()) == [0]
+    assert not re.search(r"(bf16|f16|f32)\[(1,)?14336,2048\]", compiled.hlo)
+
+
+@pytest.mark.parametrize("act_format", [None, "fp8_row"])
+def test_a_kernel_that_starts_early_loads_nothing_as_constant(act_format):
+    x, w = jax.ShapeDtypeStruct((8, 4096), BF16), quantized((4096, 4096), "fp8_row")
+    for name, ptx in compile_for_h100(functools.partial(jaxq.linear, act_format=act_format), x, w).ptx.items():
+        assert name.startswith(PDL_PREFIX) == ("matmul" in name)
+        assert "matmul" not in name or ("griddepcontrol.wait" in ptx and "ld.global.nc" not in ptx)
 
 
 @pytest.mark.parametrize("rows", [16, 4096])

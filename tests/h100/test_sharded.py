@@ -45,6 +45,15 @@ def test_column_and_row_parallel(kind):
     assert collectives(compiled.hlo) == ["all-reduce f32[16,4096]"]
 
 
+def test_column_and_row_parallel_gradients_have_their_kernel():
+    def pulled_back(x, up, down):
+        return jax.vjp(lambda x: jaxq.linear(jaxq.linear(x, up), down), x)[1](x)
+
+    mesh, up, down = eight(), quantized((2048, 1024), "nvfp4"), quantized((1024, 2048), "nvfp4")
+    shapes = on(mesh, (16, 1024)), on(mesh, up, "gpu"), on(mesh, down, None, "gpu")
+    assert compile_for_h100(pulled_back, *shapes, mesh=mesh).hlo.count('custom_call_target="mosaic') == 2
+
+
 @pytest.mark.parametrize(
     ("e", "i", "kind"),
     [("gpu", None, AxisType.Explicit), (None, "gpu", AxisType.Explicit), ("gpu", None, AxisType.Auto)],

@@ -1,13 +1,14 @@
 """Which back end runs, and what importing does."""
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxq
 from jaxq.runtime import private_jax
 from tests.oracle import BF16
-from tests.support import HAS_TRITON, normal, run_python
+from tests.support import HAS_TRITON, normal, rmsquant_inputs, run_python
 
 
 def explain_product(rows, columns, depth, **options):
@@ -25,7 +26,7 @@ def on(device_kind):
         ((4096, 4096, 4096), "fp8", "mosaic", "linear: mosaic on NVIDIA H200"),
         ((16, 4096, 4100), "fp8", "triton", "mosaic would copy w"),
         ((16, 4096, 4100), None, "triton", "mosaic needs K to be a multiple of 64"),
-        ((16, 4096, 4096), "mxfp4", "xla", "triton needs 4-bit weights"),
+        ((16, 4096, 4100), "mxfp4", "xla", "triton needs 4-bit weights"),
     ],
 )
 def test_hopper_gets_the_fastest_product_that_can_run(shape, act_format, backend, reason):
@@ -50,6 +51,50 @@ def test_this_jax_lowers_the_kernels_for_hopper(rows):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
     assert ("triton" in text) == HAS_TRITON
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="their PTX needs jax 0.11")
+@pytest.mark.parametrize("rows", [1, 64, 512])
+def test_this_jax_lowers_the_kernels_with_ptx(rows):
+    def layers(x, w, *rmsquant):
+        y, pull = jax.vjp(lambda x: jaxq.linear(x, jaxq.quantize(w, "nvfp4"), w[0], backend="mosaic"), x)
+        experts, sizes = jaxq.quantize(w.reshape(4, -1, 512), "mxfp4"), np.int32([rows, 0, 0, 0])
+        return (
+            pull(y),
+            jaxq.linear(x, jaxq.quantize(w, "fp8_128x128"), act_format="fp8_1x128", backend="mosaic"),
+            jaxq.grouped_linear(x, experts, sizes, backend="mosaic"),
+            jaxq.rotated_linear(x, jaxq.quantize_rotated(w), backend="mosaic"),
+            jaxq.rmsquant(x, *rmsquant, backend="mosaic"),
+        )
+
+    shapes = [jax.ShapeDtypeStruct((each, 512), BF16) for each in (rows, 512)]
+    with on("NVIDIA H100 80GB HBM3"):
+        lowered = jax.jit(layers).trace(*shapes, *rmsquant_inputs((1, 512))[1:]).lower(lowering_platforms=("cuda",))
+    assert lowered.as_text().count("@mosaic_gpu") >= 6
+
+
+@pytest.mark.parametrize(
+    ("card", "backend"),
+    [
+        *((card, "mosaic") for card in ("H20", "H20-3e", "H800 PCIe", "GH200 480GB")),
+        *((card, "triton") for card in ("L40S", "L4", "GeForce RTX 4090", "RTX 5000 Ada Generation")),
+        *((card, "scaled_dot") for card in ("B200", "GB300", "GeForce RTX 5090", "RTX PRO 6000 Blackwell")),
+        *((card, "xla") for card in ("A100-SXM4-80GB", "GeForce RTX 3090", "Quadro RTX 5000")),
+    ],
+)
+def test_a_card_is_known_ahead_of_time(card, backend):
+    if backend != "scaled_dot" and (jax.__version_info__ < (0, 11) if backend == "mosaic" else not HAS_TRITON):
+        pytest.skip("this jax lacks that back end")
+
+    def layer(x):
+        return jaxq.linear(x, jaxq.quantize(x, "mxfp8"), act_format="mxfp8")
+
+    x = jax.ShapeDtypeStruct((256, 512), BF16)
+    with on(f"NVIDIA {card}"):
+        explanation = jaxq.explain(layer, x)
+        text = jax.jit(layer).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert explanation.choices[-1].backend == backend
+    assert ("never run" in str(explanation)) == ("xla.scaled_dot" in text) == (backend == "scaled_dot")
 
 
 def test_another_device_gets_the_reference():

@@ -3,6 +3,9 @@
 The producer warpgroup has TMA load any number of operands into a ring of stages in shared memory, and the consumer
 warpgroups multiply them. The ring does not drain between tiles, as `plgpu.emit_pipeline_warp_specialized`'s would, so
 loads overlap each epilogue.
+
+It uses programmatic dependent launch (PDL): a kernel starts while the one before it ends, and waits for that one only
+before it first touches global memory.
 """
 
 import dataclasses
@@ -24,6 +27,7 @@ from jaxq.gpu.mosaic.scheduler import CLUSTER_AXIS, GRID_AXIS, TileScheduler, Wo
 from jaxq.gpu.mosaic.tiling import Tiling
 from jaxq.runtime import private_jax
 from jaxq.runtime.groups import Groups
+from jaxq.runtime.kernel import PDL_PREFIX
 from jaxq.runtime.shapes import round_up
 
 Carry = TypeVar("Carry")
@@ -168,11 +172,14 @@ def launch(
         interpret: For a CPU.
     """
     tile = scheduler.tile
-    registers = _REGISTERS.get(tile.warpgroups)
+    registers, uses_pdl = _REGISTERS.get(tile.warpgroups), not interpret and jax.__version_info__ >= (0, 11)
 
     def kernel(inputs: Inputs, groups: Groups | None, out_gmem: Ref, *, ring: PyTree, scratch: PyTree) -> None:
         pipeline = Pipeline(dataclasses.replace(scheduler, groups=groups), *ring)
         warpgroup = lax.axis_index(_WARPGROUP_AXIS)
+        if uses_pdl:
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()  # Not before: the next kernel may take all earlier ones as done.
 
         @pl.when(warpgroup == tile.warpgroups)
         @jax.named_scope("producer")
@@ -199,7 +206,7 @@ def launch(
         cluster_names=(CLUSTER_AXIS,) if is_clustered else (),
         num_threads=tile.warpgroups + 1,
         thread_name=_WARPGROUP_AXIS,
-        kernel_name=f"jaxq_{name}",
+        kernel_name=f"{PDL_PREFIX if uses_pdl else 'jaxq_'}{name}",
         compiler_params=COMPILER_PARAMS,
         interpret=private_jax.mosaic_interpreter() if interpret else None,
     )(inputs, scheduler.groups)

@@ -25,6 +25,9 @@ NAMES = {E4M3: "e4m3", E5M2: "e5m2", BF16: "bf16", F16: "f16", F32: "f32", I32: 
 
 Like = jax.Array | jax.ShapeDtypeStruct
 
+# Where Pallas can be told, it takes any other ref as written, and refuses a kernel's input there.
+_READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})  # type: ignore[arg-type]
+
 
 def run(code: str, results: Mapping[str, Like], **arguments: jax.Array | Ref) -> list[jax.Array]:
     """Runs code in which `$name` is a scalar or a global ref's address, and `$name[i]` is a register of a fragment.
@@ -32,9 +35,9 @@ def run(code: str, results: Mapping[str, Like], **arguments: jax.Array | Ref) ->
     `results` holds a shape and a dtype for each name that the code writes. A name in both is updated in place.
     """
     types = {name: _type(each.shape, each.dtype) for name, each in results.items()}
+    ref = plgpu.RefType() if "st.global" in code else _READ_ONLY
     kinds = [
-        _type(each.shape, each.dtype).layout if isinstance(each, jax.Array) else plgpu.RefType()
-        for each in arguments.values()
+        _type(each.shape, each.dtype).layout if isinstance(each, jax.Array) else ref for each in arguments.values()
     ]
 
     @plgpu.inline_mgpu(arg_types=tuple(kinds), return_type=list(types.values()))
@@ -105,11 +108,14 @@ def as_words(fragment: jax.Array, run: int) -> jax.Array:
 
 
 def load_bits(ref: Ref, index: jax.Array, count: int = 1) -> jax.Array:
-    """Elements of a global ref, taken as flat. Nothing waits for them until they are used. The L2 fetches ahead."""
+    """Elements of a global ref, taken as flat. Nothing waits for them until they are used. The L2 fetches ahead.
+
+    The load is not `.nc`, since under PDL the last kernel may still be writing the array when this one starts.
+    """
     size = ref.dtype.itemsize
     code = f"""
     .reg .b64 address; cvta.to.global.u64 address, $ref; mad.wide.u32 address, $index, {size}, address;
-    ld.global.nc.L2::256B.u{8 * size * count} $result, [address];"""
+    ld.global.L2::256B.u{8 * size * count} $result, [address];"""
     return scalar(code, ref=ref, index=index)
 
 

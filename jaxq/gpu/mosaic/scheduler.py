@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.gpu.mosaic.indices import Index, split
+from jaxq.gpu.mosaic.indices import Index, divide, split
 from jaxq.gpu.mosaic.tiling import Tiling
 from jaxq.runtime.groups import Groups
 
@@ -80,7 +80,7 @@ class TileScheduler:
         return work._replace(row=row, column=pl.multiple_of(work.column, self.tile.n))
 
     def k_range(self, work: WorkTile) -> tuple[Index, Index]:
-        """The start and stop of a tile's K, in stages: by default all of it. Override it to split K, or mask it.
+        """The start and stop of a tile's K, in stages: by default all of it. Override it to split K, or to mask it.
 
         A range must not be empty, and the CTAs of a cluster must have the same one.
         """
@@ -96,3 +96,14 @@ class TileScheduler:
         member, index = split(index, math.prod(self.grid)) if self.batch > 1 else (jnp.int32(0), index)
         i, j = plgpu.planar_snake(index, self.grid, 0, min(_BAND, self.grid[0]))
         return WorkTile(member, member, i * down * self.tile.m, jnp.int32(self.m), j * across * self.tile.n)
+
+
+class SplitKScheduler(TileScheduler):
+    """Split-K, of a single product: each member of the batch is one part of its K."""
+
+    def k_range(self, work: WorkTile) -> tuple[Index, Index]:
+        stages = pl.cdiv(self.k, self.tile.k)
+        return divide(work.member * stages, self.batch), divide((work.member + 1) * stages, self.batch)
+
+    def _locate(self, index: jax.Array) -> WorkTile:
+        return super()._locate(index)._replace(matrix=jnp.int32(0))

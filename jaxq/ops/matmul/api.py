@@ -12,8 +12,8 @@ from jaxq.formats.dtypes import F32, FP8_DTYPES, WIDE_DTYPES
 from jaxq.formats.epilogue import epilogue
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import Operand, QArray
-from jaxq.ops.matmul import reference
-from jaxq.ops.matmul.gradient import smooth_linear
+from jaxq.ops.matmul import fp8_copy, reference
+from jaxq.ops.matmul.gradient import multiply_for, smooth_linear
 from jaxq.ops.quantize.api import quantize_on
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
@@ -44,7 +44,7 @@ def linear(
         out_dtype: f32, f16, bf16, E4M3 or E5M2; FP8 saturates. By default x's type, or bf16 for a QArray.
         fast_accum: Lets Hopper's FP8 tensor cores keep the whole sum, in about 14 bits, and not add it into
             f32 every 128 of K.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        backend: "xla", "triton", "mosaic" or "scaled_dot"; by default the fastest.
     """
     x, w = arguments.operand("x", x), arguments.operand("w", w)
     arguments.weight_for(x, w)
@@ -83,9 +83,10 @@ def linear_on(
         axes: Axes, x: Operand, rounded_x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
     ) -> jax.Array:
         def product(bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
-            frozen = lax.stop_gradient((rounded_x, w, bias))
+            frozen = lax.stop_gradient((rounded_x, fp8_copy.for_many_rows(target, rounded_x, w), bias))
             y = target.run(reference.linear, *frozen, groups, out_dtype=dtype, fast_accum=fast_accum)
-            return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups))
+            multiply = multiply_for(target, x, w, out_dtype)
+            return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups, multiply))
 
         if not axes("k"):
             return product(bias, out_dtype)

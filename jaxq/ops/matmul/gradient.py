@@ -1,28 +1,58 @@
 """The unrounded product, whose derivative `straight_through` gives to the rounded one."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxq.formats.dtypes import F32
+from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.qarray import Operand, QArray
-from jaxq.ops.matmul.reference import decode, dot, extend
+from jaxq.ops.matmul.reference import decode, dot, extend, transposed_linear
+from jaxq.runtime.dispatch import Target
 from jaxq.runtime.gradients import straight_through
 from jaxq.runtime.groups import Groups
+from jaxq.runtime.partitioning import auto
+from jaxq.runtime.transposes import with_transpose
+
+Multiply = Callable[[jax.Array, Operand], jax.Array]
+
+
+def _in_f32(x: jax.Array, w: Operand) -> jax.Array:
+    return dot(x, _differentiable(w))
 
 
 def smooth_linear(
-    x: Operand, rounded_x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
+    x: Operand,
+    rounded_x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    groups: Groups | None,
+    multiply: Multiply = _in_f32,
 ) -> jax.Array:
     """The f32 product of the values that `linear` saw, for its derivative."""
+
+    def single(x: jax.Array, w: Operand, bias: jax.Array | None) -> jax.Array:
+        y = multiply(x, w)
+        return y if bias is None else y + jnp.expand_dims(bias.astype(F32), tuple(range(y.ndim - 1)))
+
     x_values = _differentiable(rounded_x)
     if not isinstance(x, QArray):
         x_values = straight_through(x_values, x)
-    return extend(_smooth_single, x_values, w, bias, groups)
+    return extend(single, x_values, w, bias, groups)
 
 
-def _smooth_single(x: jax.Array, w: Operand, bias: jax.Array | None) -> jax.Array:
-    y = dot(x, _differentiable(w))
-    return y if bias is None else y + jnp.expand_dims(bias.astype(F32), tuple(range(y.ndim - 1)))
+def multiply_for(target: Target, x: Operand, w: Operand, out_dtype: np.dtype) -> Multiply:
+    """With a kernel for its transpose, if both gradients are bf16. On Auto axes, XLA must be able to split it."""
+    if isinstance(x, QArray) or not isinstance(w, QArray) or w.ndim > 2 or {x.dtype, out_dtype} != {BF16}:
+        return _in_f32
+    g = jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[0]), BF16)
+    if auto.mesh_of((x, w)) or target.backend_for(transposed_linear, g, w) != "mosaic":  # type: ignore[arg-type]
+        return _in_f32
+    return functools.partial(
+        with_transpose, _in_f32, lambda g, w: target.run(transposed_linear, g.astype(BF16), w).astype(F32)
+    )
 
 
 def _differentiable(operand: Operand) -> jax.Array:

@@ -23,10 +23,11 @@ class Side:
 
     Attributes:
         values: Floating point or codes, [matrices, rows, K / codes per byte].
-        block_scales: Memory that change along K, [matrices, blocks, blocks], with E8M0 as bytes.
-        row_scales: Memory that do not, [matrices or 1, rows or 1].
+        block_scales: Scales that change along K, [matrices, blocks, blocks], with E8M0 as bytes.
+        row_scales: Scales that do not, [matrices or 1, rows or 1].
         format: That of a QArray.
         codebook: That of a RotatedArray's codes.
+        is_transposed: Whether the values, though not the scales, are stored as [matrices, K, rows / codes per byte].
     """
 
     values: Memory
@@ -34,6 +35,7 @@ class Side:
     row_scales: Memory
     format: Format | None = dataclasses.field(metadata={"static": True})
     codebook: Codebook | None = dataclasses.field(default=None, metadata={"static": True})
+    is_transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def codes_per_byte(self) -> int:
@@ -90,6 +92,10 @@ class Product:
         named = {"row_scale": self.x.row_scales, "column_scale": self.w.row_scales, "bias": self.bias}
         return {name: factor for name, factor in named.items() if factor is not None}
 
+    def without_factors(self) -> Self:
+        x, w = (dataclasses.replace(side, row_scales=None) for side in (self.x, self.w))
+        return dataclasses.replace(self, x=x, w=w, bias=None)
+
     @property
     def x_members(self) -> int:
         return 1 if self.groups else self.batch
@@ -97,5 +103,7 @@ class Product:
     @property
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
-        _, n, length = self.w.values.shape
-        return self.x.values.shape[1] // self.x_members, n, length * self.w.codes_per_byte
+        _, rows, length = self.w.values.shape
+        stored = rows, length * self.w.codes_per_byte
+        n, k = stored[::-1] if self.w.is_transposed else stored
+        return self.x.values.shape[1] // self.x_members, n, k

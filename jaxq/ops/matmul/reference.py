@@ -30,6 +30,11 @@ def linear(
     return extend(functools.partial(_single, out_dtype=out_dtype), x, w, bias, groups)
 
 
+def transposed_linear(g: jax.Array, w: QArray) -> jax.Array:
+    """bf16 [..., N] with [N, K] to bf16 [..., K]: the gradient in x."""
+    return dot(widen(g), decode(w).T).astype(BF16)
+
+
 def result_shape(x: Operand, w: Operand, groups: Groups | None) -> tuple[int, ...]:
     return *x.shape[:-1], *(w.shape[1:-1] if groups else w.shape[-2:-1])
 

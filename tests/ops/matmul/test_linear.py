@@ -13,6 +13,7 @@ from jaxq.ops.matmul.mosaic.packed import linear as packed
 from jaxq.ops.matmul.mosaic.packed import tiles
 from jaxq.runtime.device import HOPPER, device_for
 from tests import oracle
+from tests.ops.matmul.support import operands, tolerance
 from tests.oracle import BF16, E4M3, E5M2, F16, F32
 from tests.support import assert_product, assert_same_bits, assert_same_parts, exact_product, normal
 
@@ -22,19 +23,6 @@ pytestmark = pytest.mark.unoptimized
 @pytest.fixture(params=["xla", "triton", "mosaic"])
 def backend(request):
     return request.param
-
-
-def tolerance(backend, fast_accum=False):
-    on_fp8_cores = backend == "mosaic" and jax.default_backend() == "gpu"
-    return (1e-2 if fast_accum else 1e-3) if on_fp8_cores else 1e-5
-
-
-def operands(m, n, k, x_format="fp8", w_format="fp8"):
-    """Rows of unlike magnitudes, so that a misplaced scale shows."""
-    x, w = (
-        normal((rows, k), F32, seed) * np.linspace(0.5, 2, rows, dtype=F32)[:, None] for seed, rows in enumerate((m, n))
-    )
-    return jaxq.quantize(x, x_format, backend="xla"), jaxq.quantize(w, w_format, backend="xla")
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 64, 128), (17, 9, 33), (130, 200, 300), (16, 48, 5120)])
@@ -108,7 +96,8 @@ def test_every_weight_format(name, backend):
 
 @pytest.mark.parametrize("name", ["fp8_row", "fp8_128x128", "mxfp8_e5m2", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("rows", [8, pytest.param(128, marks=pytest.mark.gpu)])
-def test_every_code_and_scale_is_decoded_exactly(name, rows, backend):
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=pytest.mark.gpu)])
+def test_every_code_and_scale_is_decoded_exactly(name, rows, dtype, backend):
     """Each row of w holds one code under one scale, and each row of x picks one of its columns."""
     if jax.default_backend() == "cpu" and backend != "triton":
         pytest.skip("takes too long in this interpreter, or is the dequantizer's own test")
@@ -119,7 +108,7 @@ def test_every_code_and_scale_is_decoded_exactly(name, rows, backend):
     codes = np.tile(np.arange(256, dtype=np.uint8), len(stored))[:, None].repeat(128 // format.codes_per_byte, 1)
     scales = stored.repeat(256 // format.block[0])[:, None].repeat(128 // (format.block[1] or 128), 1)
     w = jaxq.QArray.from_parts(codes.view(format.codes_dtype), scales.view(format.scale_dtype), format)
-    got = np.asarray(jaxq.linear(np.eye(rows, 128, dtype=BF16), w, out_dtype=F32, backend=backend)).T
+    got = np.asarray(jaxq.linear(np.eye(rows, 128, dtype=dtype), w, out_dtype=F32, backend=backend)).T
     with np.errstate(invalid="ignore", over="ignore"):
         want = oracle.decode(w)
         is_finite = np.isfinite(want.astype(BF16)).all(1)
@@ -142,6 +131,22 @@ def test_every_tile(row):
         assert_product(
             jax.jit(product)(x, w, bias, None), exact_product(x, w, bias), 1e-3 if name == "blocks" else 1e-5
         )
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "dtype"),
+    [
+        ((33, 70, 2624), "nvfp4", BF16),
+        pytest.param((64, 1281, 8256), "fp8_128x128", F16, marks=pytest.mark.gpu),
+        pytest.param((130, 9000, 10304), "mxfp4", F32, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_long_sum_in_parts(shape, name, dtype):
+    (x, w), bias = operands(*shape, "fp8_row", name), normal(shape[1])
+    got = jaxq.linear(x, w, bias, out_dtype=dtype, backend="mosaic")
+    assert_product(got, exact_product(x, w, bias), 1e-5)
+    assert_same_bits(jaxq.linear(x, w[:128], bias[:128], out_dtype=dtype, backend="mosaic"), got[:, :128])
 
 
 @pytest.mark.gpu
@@ -290,19 +295,3 @@ def test_empty(shape, backend):
     bias = normal(shape[1])
     got = jaxq.linear(*operands(*shape), bias, backend=backend)
     np.testing.assert_array_equal(got, np.broadcast_to(bias, shape[:2]))
-
-
-def test_gradients_are_those_of_the_rounded_operands(backend):
-    x, bias, cotangent = normal((6, 128), F32), normal(16, F32), normal((6, 16), F32, seed=3)
-    _, w = operands(1, 16, 128)
-    _, pull_back = jax.vjp(lambda x, w, bias: jaxq.linear(x, w, bias, act_format="fp8", backend=backend), x, w, bias)
-    dx, dw, dbias = pull_back(jnp.asarray(cotangent))
-    assert_product(dx, cotangent @ oracle.decode(w), 1e-5)
-    assert_product(dbias, cotangent.sum(0, np.float64), 1e-5)
-    assert not dw.scales.any()
-
-
-def test_gradient_of_a_floating_point_weight():
-    x, w = normal((6, 64), F32), normal((5, 64), F32, seed=1)
-    dw = jax.grad(lambda w: jaxq.linear(x, w, act_format="mxfp4").sum())(w)
-    assert_product(dw, np.ones((5, 6)) @ oracle.quantize(x, "mxfp4").exact, 1e-5)

@@ -78,7 +78,8 @@ class _Mma(_OnLevels, MmaMainloop):
 
 
 class _Wgmma(_OnLevels, WgmmaMainloop):
-    _instruction = "k32.s32.s8.s8 {operands}, 1;"
+    def _instruction(self, operands: str) -> str:
+        return f"k32.s32.s8.s8 {operands}, 1;"
 
     def _decode(self, column: int) -> str:
         return "\n".join(look_up([a], a, self.codebook) for a in self._operand(column))

@@ -30,6 +30,10 @@ class Fp8BlocksMainloop(Mainloop):
         self.w_rows = [jnp.int32(0)]
         self.fragment = Fragment(self._top + 16 * warp + quad, 2 * in_quad, rows, accumulator_columns(self.tile.n))
 
+    @property
+    def gain(self) -> float:
+        return 1.0
+
     def scale_starts(self, work: WorkTile) -> list[jax.Array]:
         """w's, and then that of each of this thread's rows of x."""
         (_, rows, blocks), top = self.product.x.block_scales.shape, work.row + self.fragment.row

@@ -52,6 +52,7 @@ class InterpretedMainloop(Mainloop):
             return stored.astype(F32)
         element = ELEMENTS[format.element]
         values = element.decode(element.unpack(stored.view(element.codes_dtype)), PORTABLE)
+        values = values.T if side.is_transposed else values
         if side.block_scales is None:
             return values
         rows = (top + jnp.arange(len(values), dtype=jnp.int32)) // (format.block[0] or 1)

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 
 from jaxq.formats.typing import Memory
 from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES, swizzle
+from jaxq.gpu.mosaic.indices import divide
 from jaxq.gpu.mosaic.pipeline import Load, Pipeline, Staged, Turn, launch
 from jaxq.gpu.mosaic.scheduler import TileScheduler, WorkTile
 from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop
@@ -24,7 +25,8 @@ def matmul(
     """[M, batch, N]. TMA must be able to read the operands."""
     tile, x, w = scheduler.tile, product.x.values, product.w.values
     x_stage = _staged(mainloop.x_rows(tile), tile.k, x.dtype, interpret)
-    w_stage = _staged(tile.n, tile.k // product.w.codes_per_byte, w.dtype, interpret)
+    w_rows, w_length = (tile.k, tile.n) if product.w.is_transposed else (tile.n, tile.k)
+    w_stage = _staged(w_rows, w_length // product.w.codes_per_byte, w.dtype, interpret)
     x_spans, x_rows, x_span = x_stage.shape
     # Unless it is FP8, x has many spans, and each load costs the producer instructions.
     x_at_once = product.x.format is None and not interpret
@@ -33,7 +35,8 @@ def matmul(
     def loads(gmem: Product, work: WorkTile, k: jax.Array, stage: list[Memory]) -> list[Load]:
         (x_smem, w_smem), (shares_w, shares_x) = stage, (each > 1 for each in tile.cluster)
         x_gmem = gmem.x.values.at[pl.ds(work.row, x_rows), work.member if product.x_members > 1 else 0]
-        w_loads = _by_span(gmem.w.values.at[work.matrix, pl.ds(work.column, tile.n)], k, w_smem, shares_w)
+        top, across = (k * tile.k, divide(work.column, tile.n)) if product.w.is_transposed else (work.column, k)
+        w_loads = _by_span(gmem.w.values.at[work.matrix, pl.ds(top, w_rows)], across, w_smem, shares_w)
         if not x_at_once:
             return w_loads + _by_span(x_gmem, k, x_smem, shares_x)
         return [*w_loads, Load(x_gmem.at[:, pl.ds(k * x_spans, x_spans)], x_smem.transpose((1, 0, 2)), shares_x)]
@@ -60,9 +63,10 @@ def _staged(rows: int, length: int, dtype: np.dtype, interpret: bool) -> Staged:
     return Staged(shape, dtype, () if interpret else swizzle(shape, dtype), loads=shape[0])
 
 
-def _by_span(rows_gmem: Ref, k: jax.Array, smem: Ref, multicast: bool) -> list[Load]:
+def _by_span(rows_gmem: Ref, index: jax.Array, smem: Ref, multicast: bool) -> list[Load]:
+    """`index` counts whole stages along the rows."""
     spans, _, span = smem.shape
-    return [Load(rows_gmem.at[:, pl.ds((k * spans + i) * span, span)], smem.at[i], multicast) for i in range(spans)]
+    return [Load(rows_gmem.at[:, pl.ds((index * spans + i) * span, span)], smem.at[i], multicast) for i in range(spans)]
 
 
 def _consume(mainloop: Mainloop, out_gmem: Ref) -> None:

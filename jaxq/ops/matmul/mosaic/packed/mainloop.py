@@ -18,7 +18,7 @@ from jaxq.gpu.mosaic.indices import divide
 from jaxq.gpu.mosaic.pipeline import Pipeline, Turn
 from jaxq.gpu.mosaic.scheduler import WorkTile
 from jaxq.gpu.mosaic.tiling import Tiling
-from jaxq.ops.matmul.mosaic.packed import decode
+from jaxq.ops.matmul.mosaic.packed.decode import Decoder
 from jaxq.ops.matmul.product import Product
 
 Scales = dict[str, jax.Array]  # A stage's, in registers, by the names that its PTX has for them.
@@ -56,9 +56,13 @@ class Mainloop(abc.ABC):
         return self.w.format
 
     @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.format, self.x_smem.dtype)
+
+    @property
     def gain(self) -> float:
         """What the sums lack, beyond the product's factors."""
-        return decode.sum_gain(self.format)
+        return self.decoder.sum_gain
 
     @staticmethod
     def x_rows(tile: Tiling) -> int:

@@ -63,11 +63,11 @@ class MmaMainloop(Mainloop):
 
     def decode_scales(self, loaded: list[jax.Array]) -> Scales:
         """A pair is a row's two blocks, or else two rows' one."""
-        if not loaded or not decode.scales_values(self.format):
+        if not loaded or not self.decoder.scales_values:
             return {f"scale{row}": decode.f32_scale(bits) for row, bits in enumerate(loaded)}
         if self.format.block[1] != _RUN // 2:
             loaded = [first + second * 256 for first, second in zip(loaded[::2], loaded[1::2], strict=True)]
-        return {f"scales{index}": decode.pair_of_scales(each, self.format) for index, each in enumerate(loaded)}
+        return {f"scales{index}": self.decoder.pair_of_scales(each) for index, each in enumerate(loaded)}
 
     def zeros(self) -> jax.Array:
         return ptx.zeros(self._height * self.tile.m // WARP, self.sum_dtype)
@@ -99,7 +99,8 @@ class MmaMainloop(Mainloop):
     def _multiply(self) -> str:
         format, eights, rows = self.format, self.tile.m // 8, len(self.w_rows)
         words, count = _RUN // 4 // format.codes_per_byte, 2 * rows * eights
-        is_promoted = format.block[1] is not None and not decode.scales_values(format)
+        name = ptx.NAMES[self.x_smem.dtype]
+        is_promoted = format.block[1] is not None and not self.decoder.scales_values
         lines = [
             decode.REGISTERS,
             f".reg .b32 w<{rows * words}>, x<4>, a<8>, b<{4 * eights}>, address; .reg .f32 part<{count}>;",
@@ -117,7 +118,7 @@ class MmaMainloop(Mainloop):
                     b = [f"b{4 * number + 2 * half + index}" for index in range(2)]
                     before = ["0f00000000"] * 4 if is_promoted and eighth == half == 0 else sums
                     operands = ", ".join(map(vector_of, (sums, a, b, before)))
-                    lines.append(f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};")
+                    lines.append(f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};")
         if is_promoted:
             lines += [
                 f"fma.rn.f32 $sums[{index}], part{index}, $scale{self._owner(index)[1] // 8}, $sums[{index}];"
@@ -139,14 +140,14 @@ class MmaMainloop(Mainloop):
         """Of eight bytes, neighbours make a pair. Of eight nibbles, those that are four apart do."""
         format = self.format
         if format.codes_per_byte == 1:
-            code = decode.pair(target, f"w{8 * row + 2 * eighth + pair // 2}", pair % 2, format)
+            code = self.decoder.pair(target, f"w{8 * row + 2 * eighth + pair // 2}", pair % 2)
         else:
             code = f"shr.u32 {target}, w{4 * row + eighth}, {pair // 2 * 8};"
-            code += decode.pair(target, target, pair % 2, format)
-        if not decode.scales_values(format):
+            code += self.decoder.pair(target, target, pair % 2)
+        if not self.decoder.scales_values:
             return code
         number, half = (row, eighth // 2) if format.block[1] == _RUN // 2 else divmod(row, 2)
-        return code + decode.scale(target, f"$scales{number}", half)
+        return code + self.decoder.scale(target, f"$scales{number}", half)
 
     def _owner(self, index: int) -> tuple[int, int]:
         """How far on from the thread's first are the row of x, and the row of w, of one of its sums."""

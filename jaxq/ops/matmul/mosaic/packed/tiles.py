@@ -22,10 +22,22 @@ from jaxq.runtime.shapes import round_up
 # A row is a tile, and its time for a wave in us for each kind of product; blank where it does not fit an SM.
 TABLE = Path(__file__).with_name("tiles.csv")
 
+_MOST_SLICED_ROWS = 4 * WGMMA_M  # Beyond these, there are tiles enough without dividing K.
+_MOST_PARTS = 4
+_K_PER_ROW = 20  # With less of K for each row of x, a part's f32 sums take too long to write and read back.
 
-def choose(product: Product, device: Device) -> Tiling:
-    (m, n, k), groups = product.sizes, product.groups
-    height = groups.height if groups else m
+
+def parts_of_k(product: Product) -> int:
+    """For split-K, since a narrow weight has fewer of `wgmma`'s tiles than the GPU has SMs."""
+    k, is_single = product.sizes[2], product.groups is None and product.batch == 1
+    if not is_single or product.x.format or not MOST_ROWS < (height := _height(product)) <= _MOST_SLICED_ROWS:
+        return 1
+    most = max(1, k // (_K_PER_ROW * round_up(height, WGMMA_M)))
+    return min(1 << (most.bit_length() - 1), _MOST_PARTS)
+
+
+def choose(product: Product, device: Device, parts: int = 1) -> Tiling:
+    (m, n, k), groups, height = product.sizes, product.groups, _height(product)
     if device.interprets:
         return Tiling(
             height if groups else WGMMA_M, K_BLOCK, 1, 2 * K_BLOCK if height <= K_BLOCK or not groups else K_BLOCK
@@ -36,13 +48,14 @@ def choose(product: Product, device: Device) -> Tiling:
 
     def waves(tile: Tiling) -> int:
         down = likely if groups else pl.cdiv(m, tile.m)
-        return pl.cdiv(product.batch * down * pl.cdiv(n, tile.n), device.sm_count)
+        return pl.cdiv(parts * product.batch * down * pl.cdiv(n, tile.n), device.sm_count)
 
     times = {
         tile: time
         for tile, time in _times("blocks" if product.x.format else _kind(product.w.format)).items()
         if (product.x.format or _divides_k_as_it_must(tile, height, k, groups is not None))
         and (groups is None or tile.m >= height)
+        and not (product.w.is_transposed and tile.n.bit_count() > 1)  # Its columns are then a span.
     }
     tile = min(times, key=lambda tile: waves(tile) * times[tile])
     if product.w.codebook:  # A span of x is twice as long in int8.
@@ -50,11 +63,17 @@ def choose(product: Product, device: Device) -> Tiling:
     return in_clusters(tile, m, n, waves(tile), device) if tile.m > max(tile.n, WGMMA_M) else tile
 
 
+def _height(product: Product) -> int:
+    """The rows for which a tile is chosen. Only `wgmma`'s tiles take a transposed w."""
+    rows = product.groups.height if product.groups else product.sizes[0]
+    return max(rows, WGMMA_M) if product.w.is_transposed else rows
+
+
 def _divides_k_as_it_must(tile: Tiling, m: int, k: int, is_grouped: bool) -> bool:
     if m <= MOST_ROWS:  # Two warpgroups on the same rows hide more latency, unless K is short or must be padded.
         is_deep = m <= 16 and k > 4 * WARPGROUP_K and round_up(k, 2 * WARPGROUP_K) < 1.1 * k
         return tile.m == max(8, pl.next_power_of_2(m)) and tile.k == WARPGROUP_K * (1 + is_deep)
-    k_slices = 2 if m <= (WGMMA_M if is_grouped else 4 * WGMMA_M) else 1
+    k_slices = 2 if m <= (WGMMA_M if is_grouped else _MOST_SLICED_ROWS) else 1
     return tile.m > MOST_ROWS and tile.k_slices == k_slices and (k_slices == 1 or tile.k == k_slices * K_BLOCK)
 
 

@@ -2,8 +2,8 @@
 
 A warpgroup has 64 rows of w. So in the accumulator, a thread's two rows are w's, and its columns are x's rows.
 
-An f32 scale would round in bf16, and the registers have no room for a second accumulator. So its power of two goes into
-the values, and the sums are kept divided by the rest of it, which is between 1 and 2. That divisor follows the sums.
+An f32 scale would round in 16 bits, and the registers have no room for a second accumulator. So its power of two goes
+into the values, and the sums are kept divided by the rest of it, between 1 and 2. That divisor follows the sums.
 """
 
 import jax
@@ -32,13 +32,11 @@ _INSTRUCTION_BYTES = 32  # Of a row of x, in one `wgmma`.
 
 
 class WgmmaMainloop(Mainloop):
-    _instruction = "k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;"
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self._band, self._slice = split(self.warpgroup, self.tile.k_slices)
         self._depth = self.tile.k // self.tile.k_slices
-        self._has_divisors = self.w.block_scales is not None and not decode.scales_values(self.format)
+        self._has_divisors = self.w.block_scales is not None and not self.decoder.scales_values
         self._x_bytes = self.x_smem.dtype.itemsize
         self._per_register = 4 // self._x_bytes
         quad, self._in_quad = split(ptx.thread_index(), QUAD)
@@ -68,15 +66,14 @@ class WgmmaMainloop(Mainloop):
         if self._has_divisors:
             return {f"scale{index // 2}_{index % 2}": decode.f32_scale(bits) for index, bits in enumerate(loaded)}
         pairs = [first + second * 256 for first, second in zip(loaded[::2], loaded[1::2], strict=True)]
-        return {f"scales{index}": decode.pair_of_scales(pair, self.format) for index, pair in enumerate(pairs)}
+        return {f"scales{index}": self.decoder.pair_of_scales(pair) for index, pair in enumerate(pairs)}
 
     def zeros(self) -> jax.Array:
         return ptx.zeros(self.tile.m // 2 + 2 * self._has_divisors, self.sum_dtype)
 
     def multiply(self, sums: jax.Array, stage: jax.Array, scales: Scales) -> jax.Array:
         start = self._slice * self._depth
-        byte = divide(start + self._per_register * self._in_quad, self.w.codes_per_byte)
-        w = {f"w{index}": swizzled_address(self.w_smem, stage, row, byte) for index, row in enumerate(self.w_rows)}
+        w = {f"w{index}": address for index, address in enumerate(self._w_addresses(stage, start))}
         x = swizzled_address(self.x_smem, stage, 0, start * self._x_bytes)
         return ptx.run(self._multiply(), {"sums": sums}, sums=sums, x=x, **w, **scales)[0]
 
@@ -111,6 +108,15 @@ class WgmmaMainloop(Mainloop):
         )
         return jnp.where(jnp.broadcast_to(self._swapped, straight.shape) == 0, straight, swapped)
 
+    def _w_addresses(self, stage: jax.Array, start: jax.Array) -> list[jax.Array]:
+        """Of this thread's first codes, in a slice of K from `start`."""
+        byte = divide(start + self._per_register * self._in_quad, self.w.codes_per_byte)
+        return [swizzled_address(self.w_smem, stage, row, byte) for row in self.w_rows]
+
+    def _instruction(self, operands: str) -> str:
+        name = ptx.NAMES[self.x_smem.dtype]
+        return f"k16.f32.{name}.{name} {operands}, 1, 1, 1, 0;"
+
     def _multiply(self) -> str:
         sums = ptx.vector_of(f"$sums[{index}]" for index in range(self.tile.m // 2))
         lines = [decode.REGISTERS, f".reg .b32 a<{self._depth // 4}>, address, scales; .reg .b64 descriptor;"]
@@ -126,7 +132,7 @@ class WgmmaMainloop(Mainloop):
                     self._decode(column),
                     descriptor("descriptor", "$x", span * self.tile.m * SWIZZLE_BYTES + offset),
                     f"wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n{self.tile.m}"
-                    + self._instruction.format(operands=operands),
+                    + self._instruction(operands),
                     "wgmma.commit_group.sync.aligned;",
                 ]
             lines.append("wgmma.wait_group.sync.aligned 0;")
@@ -139,6 +145,7 @@ class WgmmaMainloop(Mainloop):
             "{ .reg .b32 divisor, ratio<2>; .reg .pred differs<2>, any;",
             f"prmt.b32 scales, $scale{block}_0, $scale{block}_1, 0x7632; and.b32 scales, scales, 0xFF80FF80;",
             "mov.b32 divisor, 0; fma.rn.bf16x2 scales, scales, divisor, scales;",
+            self.decoder.from_bf16("scales"),
         ]
         for row in (0, 1):
             old = f"$sums[{count + row}]"
@@ -170,9 +177,9 @@ class WgmmaMainloop(Mainloop):
             lines.append(f"shfl.sync.idx.b32 scales, $scales{number}, {owner}, 0x1C1F, -1;")  # Within the quad.
         for index, a in enumerate(self._operand(column)):
             spread = f"mul.lo.u32 {a}, {a}, 0x1001;"  # It gives each nibble of the byte a half.
-            lines.append((spread if format.codes_per_byte > 1 else "") + decode.pair(a, a, 0, format))
+            lines.append((spread if format.codes_per_byte > 1 else "") + self.decoder.pair(a, a, 0))
             if width:
-                lines.append(decode.scale(a, "scales", index % 2))
+                lines.append(self.decoder.scale(a, "scales", index % 2))
         return "\n".join(lines)
 
     def _operand(self, column: int) -> list[str]:
