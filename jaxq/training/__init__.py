@@ -1,7 +1,7 @@
 """FP8 training, and quantization-aware training in MX formats and NVFP4."""
 
 from jaxq.training.gradient import linear
-from jaxq.training.passes import backward, forward, quantized_weight
+from jaxq.training.passes import backward, forward, quantized_weight, saved_weight
 from jaxq.training.recipes import Recipe, get_recipe, recipe_names
 from jaxq.training.saved import SAVED_NAMES, Saved
 from jaxq.training.state import advance, advanced, new_state, recorded, scales_of
@@ -20,5 +20,6 @@ __all__ = [
     "quantized_weight",
     "recipe_names",
     "recorded",
+    "saved_weight",
     "scales_of",
 ]

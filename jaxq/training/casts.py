@@ -28,7 +28,11 @@ def cast(layer: Layer, x: jax.Array, labels: str, formats: Formats, given: jax.A
 
 
 def cast_weight(layer: Layer, w: jax.Array, formats: Formats, given: jax.Array | None) -> Cast:
-    """As [N, K] and as [K, N], whichever of them w is."""
+    """As [N, K] and as [K, N], whichever of them w is. If it is [N, K] codes already, `given` is their scale."""
+    if formats[0] and given is not None and w.dtype == formats[0].codes_dtype:
+        scale = given.reshape(1, 1)
+        transpose = QArray(w.T, scale, None, formats[1]) if formats[1] else None
+        return QArray(w, scale, None, formats[0]), transpose, jnp.zeros_like(given)
     if not layer.transposed:
         return cast(layer, w, "NK", formats, given)
     first, second, amax = cast(layer, w, "KN", (formats[1], formats[0]), given)

@@ -8,17 +8,18 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq.formats.dtypes import F32
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names
+from jaxq.formats.typing import PyTree
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import target_for
 from jaxq.training import shards
 from jaxq.training.layer import Layer
 from jaxq.training.recipes import Recipe, get_recipe
-from jaxq.training.saved import Saved, named
+from jaxq.training.saved import Saved, named, parts_of
 
 
 def forward(
     x: ArrayLike,
-    w: ArrayLike,
+    w: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     *,
     recipe: str | Recipe = "fp8",
@@ -32,7 +33,7 @@ def forward(
 
     Args:
         x: [..., K].
-        w: [N, K].
+        w: [N, K]. With a per-tensor FP8 recipe it may be `quantized_weight`'s result, whose amax then counts as 0.
         bias: [N].
         recipe: A name or a `Recipe`.
         transposed: w is [K, N], and the product is `x @ w`.
@@ -43,7 +44,12 @@ def forward(
     """
     recipe = get_recipe(recipe)
     x = arguments.quantizable(x, recipe.activation) if recipe.activation else arguments.array("x", x)
-    w, (n, k) = _checked_weight(w, recipe, transposed)
+    given = _checked(scales, recipe)
+    if isinstance(w, QArray):
+        _check_rounded(w, recipe, transposed)
+        (n, k), given[1], w = w.shape, w.scales.reshape(()), w.codes
+    else:
+        w, (n, k) = _checked_weight(w, recipe, transposed)
     if k != x.shape[-1]:
         raise ValueError(
             f"x has shape {x.shape} and w {w.shape}, but w must be {_layout(transposed)} with K = {x.shape[-1]}"
@@ -51,7 +57,7 @@ def forward(
     if bias is not None:
         bias = arguments.shaped("bias", arguments.array("bias", bias), (n,), "one value for each of w's outputs")
     layer = Layer(target_for("training.forward", backend, x, w), recipe, bool(transposed), _names(axis_name))
-    y, saved = shards.forward(layer, (bool(wants[0]), bool(wants[1])), x, w, bias, _checked(scales, recipe))
+    y, saved = shards.forward(layer, (bool(wants[0]), bool(wants[1])), x, w, bias, given)
     return y, named(saved)
 
 
@@ -87,6 +93,28 @@ def quantized_weight(
     w, given = _checked_weight(w, recipe, transposed)[0], _checked(scales, recipe)
     layer = Layer(target_for("training.quantized_weight", None, w), recipe, bool(transposed))
     return shards.quantized_weight(layer, w, given[1])
+
+
+def saved_weight(
+    w: ArrayLike | QArray, recipe: str | Recipe, *, transposed: bool = False, scales: jax.Array | None = None
+) -> PyTree:
+    """The `Saved.w` that `forward` makes of these arguments, for a caller that would sooner keep w than that."""
+    recipe = get_recipe(recipe)
+    if isinstance(w, QArray):
+        _check_rounded(w, recipe, transposed)
+        return w.codes.T, w.scales, None
+    # The FP8 tensor cores need the transpose.
+    return parts_of(quantized_weight(w, recipe, transposed=bool(transposed) != recipe.on_fp8_cores, scales=scales))
+
+
+def _check_rounded(w: QArray, recipe: Recipe, transposed: bool) -> None:
+    if not (recipe.on_fp8_cores and recipe.weight.per_tensor):
+        raise ValueError("w is rounded already, which only a per-tensor FP8 recipe allows; pass the wide weight")
+    if w.format != recipe.weight or w.ndim != 2 or transposed:
+        raise ValueError(
+            f"w is {w.format.name} {w.shape} with transposed={transposed}, but a rounded one must be "
+            f"{recipe.weight.name} [N, K] and not transposed, as from quantized_weight"
+        )
 
 
 def _checked_weight(w: ArrayLike, recipe: Recipe, transposed: bool) -> tuple[jax.Array, tuple[int, int]]:

@@ -67,7 +67,7 @@ def test_a_run_resumes_from_orbax_into_an_abstract_model(how, tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", arrays(first))
         checkpointer.wait_until_finished()
-        here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        here = jax.sharding.make_single_device_sharding(jax.devices()[0])
         target = jax.tree.map(lambda each: each.update(sharding=here), nnx.state(second))
         state = checkpointer.restore(tmp_path / "state", target)
     if how == "merge":
