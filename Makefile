@@ -4,7 +4,7 @@ PYTHON_3_12 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
-SHARDED := tests/sharded tests/bridge/test_ddp.py
+SHARDED := tests/sharded tests/bridge/test_ddp.py tests/bridge/test_fsdp.py
 APART := $(SHARDED) tests/h100 tests/manual tests/install
 WITHOUT_TORCH := $(addprefix tests/,checkpoint gpu ops plan releases runtime sharded training transform)
 IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal

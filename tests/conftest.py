@@ -10,6 +10,7 @@ from jaxq import cli
 from tests.support import HAS_TRITON
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+os.environ["JAXQ_CACHE"] = "off"
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

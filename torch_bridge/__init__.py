@@ -17,8 +17,9 @@ from torch_bridge.nn.experts import Experts
 from torch_bridge.nn.linear import PackedWeight, QuantizedLinear
 from torch_bridge.nn.packed_experts import PackedExperts
 from torch_bridge.nn.rotated import RotatedLinear
+from torch_bridge.nn.scaling import advance
 from torch_bridge.nn.survey import linear_weight
-from torch_bridge.nn.training import TrainingLinear, advance
+from torch_bridge.nn.training import TrainingLinear
 from torch_bridge.ops import (
     act_qdq,
     amax,
@@ -46,6 +47,7 @@ from torch_bridge.ops import (
 from torch_bridge.runtime.executable import SlowPathWarning
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.transfer import to_jax, to_torch
+from torch_bridge.runtime.warmup import warm_up
 from torch_bridge.runtime.wrapper import wrap
 
 __all__ = [
@@ -90,6 +92,7 @@ __all__ = [
     "to_jax",
     "to_torch",
     "train_model",
+    "warm_up",
     "wrap",
 ]
 
@@ -111,4 +114,8 @@ def __getattr__(name: str) -> type:
         from torch_bridge.huggingface.config import JaxqConfig
 
         return JaxqConfig
+    if name == "DelayedScalingCallback":
+        from torch_bridge.huggingface.callback import DelayedScalingCallback
+
+        return DelayedScalingCallback
     raise AttributeError(f"module 'torch_bridge' has no attribute {name!r}")

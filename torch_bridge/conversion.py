@@ -1,21 +1,22 @@
 """Converts a whole model."""
 
+import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from torch import nn
 
 import jaxq
 from torch_bridge.huggingface.registration import outermost_models
-from torch_bridge.nn import offloading, replacement
+from torch_bridge.nn import fsdp, gathering, offloading, replacement
 from torch_bridge.nn.export import Exported, in_jax, state_of
 from torch_bridge.nn.packing import Packer, naming, quantized_linear
 from torch_bridge.nn.rotated import RotatedLinear
 from torch_bridge.nn.survey import linear_weight, weights_of
-from torch_bridge.nn.training import training_linear
+from torch_bridge.nn.training import Training, mark_shard, training_linear
 from torch_bridge.runtime import private
 from torch_bridge.runtime.program import as_runtime_errors
 
@@ -48,6 +49,7 @@ def quantize_model(
     with as_runtime_errors():
         act_format = None if act_format is None else jaxq.get_format(act_format)
     plan, spared = _plan(model, format, skip, takes_experts=True)
+    _refuse_shards(model, plan)
     packer = Packer(plan)
     packer.add_model(model)
     replacement.replace(model, packer.layers(model, act_format))
@@ -64,19 +66,28 @@ def quantize_model(
 
 def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] | None = None) -> Model:
     """`quantize_model` for `RotatedLinear`s. Experts and norms stay, and tied layers each hold their own codes."""
-    _convert_linear_layers(model, functools.partial(rotated_linear, seed=seed), "mxfp4", skip, "codes")
+    plan, spared = _plan(model, "mxfp4", skip, takes_experts=False)
+    _refuse_shards(model, plan)
+    _convert_linear_layers(model, functools.partial(rotated_linear, seed=seed), plan, spared, "codes")
     return model
 
 
-def train_model(model: Model, recipe: str | jaxq.training.Recipe, *, skip: Iterable[str] | None = None) -> Model:
+def train_model(
+    model: Model, recipe: str | jaxq.training.Recipe, *, skip: Iterable[str] | None = None, fp8_gather: bool = True
+) -> Model:
     """Replaces linear layers with `TrainingLinear`s, in place, and returns the model. Its parameters stay the same.
 
     `skip` is `quantize_model`'s. With a recipe that has a history, call `advance` after each update.
+
+    `fully_shard` may come before or after. It gathers weights as FP8 where that is exact, unless `fp8_gather` is False.
     """
     with as_runtime_errors():
         recipe = jaxq.training.get_recipe(recipe)
+    plan, spared = _plan(model, recipe.weight, skip, takes_experts=False)
+    _refuse_foreign_shards(model, plan)
     convert = functools.partial(training_linear, recipe=recipe)
-    names = _convert_linear_layers(model, convert, recipe.weight, skip, "scaling" if recipe.history else None)
+    names = _convert_linear_layers(model, convert, plan, spared, "scaling" if recipe.history else None)
+    _choose_gathers(model, set(_layers(model, plan).values()), fp8_gather and gathering.suits(recipe))
     if recipe.history:  # The first rank's amaxes must not overwrite the others' in the middle of a step.
         private.spare_from_broadcasts(model, [f"{name}.scaling" for name in names])
     return model
@@ -86,7 +97,7 @@ def export(model: nn.Module) -> dict[str, Exported]:
     """A model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in].
 
     Packed experts come as each one's matrices, and a `RotatedLinear` as the fields of its `RotatedArray`. The
-    weights carry `jaxq.Notes`, such as the activations' formats.
+    weights carry `jaxq.Notes`, such as the activations' formats. Every rank of a sharded model must call it.
     """
     tensors, notes = state_of(model := private.unwrapped(model))
     if model in outermost_models(model):
@@ -107,6 +118,7 @@ def _plan(
     model: nn.Module, format: jaxq.plan.Formats, skip: Iterable[str] | None, *, takes_experts: bool
 ) -> tuple[jaxq.plan.Plan, dict[str, jaxq.Format]]:
     """And the linear layers that only the default leaves, each with the format that it would get otherwise."""
+    fsdp.reshard(model)
     weights = [
         each if takes_experts or not each.stacking else dataclasses.replace(each, obstacle="stacked experts")
         for each in weights_of(model)
@@ -128,16 +140,49 @@ def _plan(
     return plan, {plan[name].weight.module: each for name, each in widest.formats.items() if not plan[name].format}
 
 
+def _layers(model: nn.Module, plan: jaxq.plan.Plan) -> dict[str, nn.Module]:
+    return {name: model.get_submodule(name) for name in (each.rpartition(".")[0] for each in plan.formats)}
+
+
+def _sharded_layers(model: nn.Module, plan: jaxq.plan.Plan) -> dict[str, nn.Module]:
+    return {
+        name: layer for name, layer in _layers(model, plan).items() if any(map(fsdp.is_sharded, layer.parameters()))
+    }
+
+
+def _refuse_shards(model: nn.Module, plan: jaxq.plan.Plan) -> None:
+    if names := list(_sharded_layers(model, plan)):
+        raise RuntimeError(f"{names[0]} is sharded, and only whole weights can be packed; pack an unsharded model")
+
+
+def _refuse_foreign_shards(model: nn.Module, plan: jaxq.plan.Plan) -> None:
+    own = fsdp.sharded_modules(model)
+    if names := [name for name, layer in _sharded_layers(model, plan).items() if layer not in own]:
+        raise RuntimeError(
+            f"{names[0]} is sharded, but not by a fully_shard within this {type(model).__name__}; "
+            "convert the module that fully_shard was given, and skip tensor-parallel layers"
+        )
+
+
+def _choose_gathers(model: nn.Module, layers: Collection[nn.Module], as_fp8: bool) -> None:
+    """A tied weight stays wide, since its other module may round it otherwise, or not at all."""
+    owners = collections.Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    for layer in layers:
+        assert isinstance(layer, Training)
+        layer.gathers_fp8 = as_fp8 and owners[id(layer.weight)] == 1
+        mark_shard(layer)
+    private.forget_gathers(fsdp.units_of(model), layers)
+
+
 def _convert_linear_layers(
     model: nn.Module,
     convert: replacement.Converter,
-    format: str | jaxq.Format,
-    skip: Iterable[str] | None,
+    plan: jaxq.plan.Plan,
+    spared: Collection[str],
     state_key: str | None,
 ) -> list[str]:
     """Returns the names of those that are converted, or may be when a state with `state_key` is loaded."""
-    plan, spared = _plan(model, format, skip, takes_experts=False)
-    layers = {name: model.get_submodule(name) for name in (plan[each].weight.module for each in plan.formats)}
+    layers = _layers(model, plan)
     converted: dict[nn.Module, nn.Module] = {}
     for name, layer in layers.items():
         with naming(f"{name}.weight"):

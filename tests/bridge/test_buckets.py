@@ -1,10 +1,12 @@
 """Changing row counts share a bounded number of executables, and give the results of their own shapes."""
 
+import itertools
 import random
 
 import jax.numpy as jnp
 import pytest
 import torch
+from torch import nn
 
 import jaxq
 import torch_bridge
@@ -30,9 +32,10 @@ def always_padded(monkeypatch):
 
 
 def test_every_row_count_up_to_8192_fits_one_of_22_sizes():
-    exact = set()
-    sizes = {rows: buckets.rows_to_compile(rows, exact) for rows in range(1, 8193)}
+    exact = buckets.ExactRows()
+    sizes = {rows: exact.rows_to_compile(rows) for rows in range(1, 8193)}
     assert len(set(sizes.values())) == 22
+    assert set(sizes.values()) - set(buckets.sizes(8192)) == {3, 5, 6, 7}
     assert all(rows <= size < (1.5 if rows > 512 else 2) * rows for rows, size in sizes.items())
 
 
@@ -111,6 +114,28 @@ def test_padding_hides_no_mistake():
         torch_bridge.swiglu_qdq(randn(13, 32), randn(16, 32))
     with pytest.raises(RuntimeError, match=r"\(13, 33\)"):
         torch_bridge.act_qdq(randn(13, 33))
+
+
+def test_after_a_warm_up_no_row_count_compiles(device, compiles):
+    model = torch_bridge.quantize_model(nn.Sequential(nn.Linear(64, 32)).to(device), "fp8_row")
+    x, weight = randn(2, 6, 64, device=device, dtype=torch.float32), model[0].weight.clone()
+    before = model(x[:1, :3])
+    assert_same(torch_bridge.warm_up(model, x[:1, :3], max_rows=12), before)
+    assert compiles
+    compiles.clear()
+    for batch, tokens in itertools.product((1, 2), range(1, 7)):
+        part = x[:batch, :tokens]
+        torch.testing.assert_close(model(part), part @ weight.T + model[0].bias, atol=0.02, rtol=0)
+    assert not compiles
+
+
+def test_a_warm_up_that_fails_is_over():
+    with pytest.raises(RuntimeError, match=r"\(3, 33\)"):
+        torch_bridge.warm_up(torch_bridge.act_qdq, randn(3, 33), max_rows=4)
+    with pytest.raises(RuntimeError, match="max_rows is 0"):
+        torch_bridge.warm_up(print, max_rows=0)
+    torch_bridge.amax(randn(3, 32))
+    assert len(plans.executables) == 1
 
 
 def test_caches_are_bounded(device):

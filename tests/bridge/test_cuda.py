@@ -67,6 +67,26 @@ def test_a_replay_with_new_values_gives_jaxs_bits(name):
                 assert_same(got, expected)
 
 
+@pytest.mark.parametrize(("format", "act_format"), [("nvfp4", None), ("fp8_row", "fp8_row")])
+def test_a_product_that_starts_early_waits_for_its_operands(format, act_format):
+    """Each one reads what the last kernel wrote, and writes where an earlier one read."""
+    x, w = randn(8, 2048, device="cuda"), randn(2048, 2048, device="cuda", seed=1) * 2048**-0.5
+
+    def chain(x, between=lambda: None):
+        for step in range(8):
+            q = torch_bridge.quantize(w.roll(step, 0), format)
+            for _ in range(4):
+                between()
+                x = torch_bridge.linear(x, q, act_format=act_format)
+        return x
+
+    graph, [got] = captured(chain, x)
+    for seed in range(2, 8):
+        x.copy_(randn(8, 2048, seed=seed))
+        graph.replay()
+        assert_same(got, chain(x, torch.cuda.synchronize))
+
+
 @pytest.mark.parametrize(("rows", "exact_sizes"), [(2, 4), (37, 0)])
 def test_rmsquant_in_a_graph(rows, exact_sizes, monkeypatch):
     monkeypatch.setattr(buckets, "EXACT_SIZES", exact_sizes)

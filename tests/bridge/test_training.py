@@ -13,6 +13,8 @@ import torch_bridge
 from tests import oracle
 from tests.bridge.support import assert_same, randn, to_numpy
 from tests.support import assert_product, exact_product
+from torch_bridge.runtime import buckets, plans
+from torch_bridge.runtime.cache import Cache
 
 pytestmark = pytest.mark.unoptimized
 
@@ -84,6 +86,69 @@ def test_delayed_scaling_however_it_is_run_and_resumed(way, device):
     for name, value in plain.state_dict().items():
         assert_same(resumed.state_dict()[name], value)
     assert plain.half()[0].scaling.view(torch.float32)[0, :5].tolist() == [0, 2, 8, 1, 0]
+
+
+def step(model, shape, device, call=None):
+    """The output, the gradients and the state."""
+    model.zero_grad()
+    x = randn(*shape, 64, device=device, dtype=torch.float32).requires_grad_()
+    (y := (call or model)(x)).backward(randn(*shape, 64, device=device, dtype=torch.float32, seed=1))
+    return [y, x.grad, *(each.grad for each in model.parameters()), *(each.clone() for each in model.buffers())]
+
+
+def pad_from_now_on(monkeypatch):
+    monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
+    for name in ("_exact_rows", "plans"):
+        monkeypatch.setattr(plans, name, Cache(1000))
+
+
+def assert_steps_agree(got, want):
+    """Rows of zeros may change the order of a sum, and no rounding."""
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fp8_delayed", "fp8_row", "fp8_block", "nvfp4"])
+def test_padded_rows_train_as_their_own_shape(recipe, device, monkeypatch):
+    """The bucket has as many rows as the weight, whose gradient must keep them."""
+    monkeypatch.setattr(plans, "_exact_rows", Cache(1000))
+    want = step(converted(recipe, device), (50,), device)
+    pad_from_now_on(monkeypatch)
+    assert_steps_agree(step(model := converted(recipe, device), (50,), device), want)
+    model.zero_grad()
+    x, g = (randn(50, 64, device=device, dtype=torch.float32, seed=seed) for seed in (0, 1))
+    y = model(x)  # Without x's gradient, the weight's comes first.
+    x.zero_()
+    y.backward(g)
+    assert_steps_agree(model[0].weight.grad, want[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
+def test_after_a_warm_up_no_length_compiles(is_compiled, device, compiles):
+    torch.compiler.reset()
+    model = torch.compile(converted("fp8", device), backend="aot_eager", disable=not is_compiled)
+    torch_bridge.warm_up(step, model, (2, 2), device, max_rows=8)
+    compiles.clear()
+    for shape in ((1, 1), (1, 3), (1, 5), (2, 3), (1, 8)):
+        step(model, shape, device)
+    assert not compiles
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fp8_delayed", "fp8_block", "nvfp4"])
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
+def test_one_graph_serves_every_length(recipe, device, monkeypatch):
+    pad_from_now_on(monkeypatch)
+    torch.compiler.reset()
+    model, eager = converted(recipe, device), converted(recipe, device)
+    compiled = torch.compile(model, dynamic=True, fullgraph=True, backend="aot_eager")
+    for length in range(17, 28):
+        with torch.compiler.set_stance("fail_on_recompile" if length > 17 else "default"):
+            results = step(model, (2, length), device, compiled)
+        for got, want in zip(results, step(eager, (2, length), device), strict=True):
+            assert_same(got, want)
 
 
 def test_stochastic_rounding_follows_torchs_seed(device):

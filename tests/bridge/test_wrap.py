@@ -6,6 +6,7 @@ import contextlib
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -134,6 +135,12 @@ def test_threads(device):
         list(pool.map(work, range(6)))
 
 
+@pytest.mark.parametrize("kind", [float, np.float32])
+def test_a_constant_keeps_the_sign_of_its_zero(kind):
+    reciprocal = wrap(lambda x, s: 1 / (x * s))
+    assert [reciprocal(torch.ones(()), kind(s)).item() for s in (0.0, -0.0, 0.0)] == [np.inf, -np.inf, np.inf]
+
+
 def test_a_constant_must_be_hashable():
     with pytest.raises(RuntimeError, match="hashable constants"):
         wrap(jnp.add)(torch.ones(2), jnp.ones(2))
@@ -155,6 +162,19 @@ except RuntimeError as error:
     print("spawn" in str(error))
 """
     assert run_python(program).split() == ["False", "False", "false", "45", "True"]
+
+
+@pytest.mark.slow
+def test_a_worker_forked_after_jax_alone_was_used_is_told_to_spawn():
+    program = """
+import jax, torch, torch_bridge
+jax.numpy.ones(4).block_until_ready()
+try:
+    list(torch.utils.data.DataLoader([torch.ones(1)], None, collate_fn=torch_bridge.amax, num_workers=1, timeout=60))
+except RuntimeError as error:
+    print(error)
+"""
+    assert "spawn" in run_python(program)
 
 
 @pytest.mark.slow

@@ -128,13 +128,7 @@ _quantized_product = define_op(
 )
 _product = define_op("fp8_mm.product", _jax_product, differentiable=False, row_arguments=1)
 _forward = define_op("fp8_mm.forward", _jax_forward, differentiable=False, row_arguments=1)
-_backward = define_op(
-    "fp8_mm.backward",
-    _jax_backward,
-    differentiable=False,
-    row_arguments=2,
-    outputs_have_rows=(True, False, False, False),
-)
+_backward = define_op("fp8_mm.backward", _jax_backward, differentiable=False, row_arguments=2, row_results=1)
 
 
 def _check_dtypes(dtype: torch.dtype, **tensors: Tensor | None) -> None:

@@ -1,6 +1,6 @@
 """A module tree's state as jaxq's tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 import jaxq
-from torch_bridge.nn import offloading, stacks
+from torch_bridge.nn import fsdp, offloading, stacks
 from torch_bridge.nn.experts import Experts, Weight
 from torch_bridge.nn.linear import PackedWeight, QuantizedLinear
 from torch_bridge.nn.rotated import RotatedLinear
-from torch_bridge.nn.training import TrainingLinear
+from torch_bridge.nn.training import TrainingLinear, rounded_as_by
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.transfer import to_jax
 
@@ -21,6 +21,8 @@ Exported = jax.Array | jaxq.QArray | np.ndarray
 
 def state_of(model: nn.Module) -> tuple[dict[str, Weight], jaxq.Notes]:
     """On the CPU, with each converted layer's weight as "<module>.weight", and each expert's matrices apart."""
+    fsdp.reshard(model)
+    sharded = fsdp.sharded_modules(model)
     tensors: dict[str, Weight] = model.state_dict()
     act_formats: dict[str, jaxq.Format | None] = {}
     transposed = []
@@ -34,17 +36,18 @@ def state_of(model: nn.Module) -> tuple[dict[str, Weight], jaxq.Notes]:
             held = layer.state_dict(prefix=prefix)
             if not tensors.keys() >= held.keys():  # Its parent has seen to it.
                 continue
-            own = dict(_tensors_of(layer, prefix))
+            own = dict(_tensors_of(layer, prefix, sharded))
             if not own:  # Its children are offloaded on their own.
                 own = held = {key: value for key, value in held.items() if "." not in key.removeprefix(prefix)}
             for key in held:
                 del tensors[key]
-            tensors |= {key: value.to("cpu") for key, value in own.items()}
+            tensors |= {key: _whole(value).to("cpu") for key, value in own.items()}
         modules = [key.removesuffix("weight").rstrip(".") for key, value in own.items() if isinstance(value, QTensor)]
         act_formats |= dict.fromkeys(modules, _act_format(layer))
         if getattr(layer, "was_conv1d", False) or (isinstance(layer, TrainingLinear) and layer.is_transposed):
             transposed += modules
     declared = {module: format for module, format in act_formats.items() if format}
+    tensors |= {key: fsdp.whole(value).cpu() for key, value in tensors.items() if fsdp.is_sharded(value)}
     return tensors, jaxq.Notes(declared, transposed, is_trained=True)
 
 
@@ -57,14 +60,29 @@ def in_jax(value: Weight) -> Exported:
 _CONVERTED = TrainingLinear, QuantizedLinear, RotatedLinear, Experts
 
 
-def _tensors_of(layer: nn.Module, prefix: str) -> Iterator[tuple[str, Weight]]:
+def _whole(value: Weight) -> Weight:
+    return fsdp.whole(value) if fsdp.is_sharded(value) else value
+
+
+def _trained_weight(layer: TrainingLinear, sharded: Mapping[nn.Module, torch.dtype | None]) -> QTensor:
+    if not fsdp.is_sharded(layer.weight):
+        return layer.quantized_weight()
+    if layer not in sharded:
+        raise RuntimeError("a layer is sharded from outside this module; export the one that fully_shard was given")
+    weight = fsdp.whole(layer.weight).to(sharded[layer] or layer.weight.dtype)
+    return rounded_as_by(layer, weight.T if layer.is_transposed else weight)
+
+
+def _tensors_of(
+    layer: nn.Module, prefix: str, sharded: Mapping[nn.Module, torch.dtype | None]
+) -> Iterator[tuple[str, Weight]]:
     """Nothing for a layer whose own state will do."""
     if isinstance(layer, Experts):
         yield from _matrices(layer, prefix.rstrip("."))
         return
     own: dict[str, Weight | None]
     if isinstance(layer, TrainingLinear):
-        own = {"weight": layer.quantized_weight()}
+        own = {"weight": _trained_weight(layer, sharded)}
     elif isinstance(layer, QuantizedLinear):
         input_scale = None if layer.act_scale is None else layer.act_scale.view(torch.float32)
         own = {"weight": layer.packed(), "input_scale": input_scale}

@@ -8,9 +8,10 @@ from torch import nn
 
 import jaxq
 from torch_bridge import ops
-from torch_bridge.nn import offloading
+from torch_bridge.nn import fsdp, offloading
 from torch_bridge.nn.bits import KeepsBits, follow_assigned_state
 from torch_bridge.nn.decoded import DecodedWeight
+from torch_bridge.runtime import private, shortcut
 from torch_bridge.runtime.dtypes import to_torch_dtype
 from torch_bridge.runtime.qtensor import QTensor
 
@@ -96,19 +97,28 @@ class QuantizedLinear(KeepsBits, nn.Linear):
         return layer.to(self._dtype_witness.dtype).to_empty(device=self._dtype_witness.device)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        act_scale = None if self.act_scale is None else self.act_scale.view(torch.float32)
-        return ops.linear(x, self.packed(), self.bias, act_format=self.act_format, act_scale=act_scale)
+        if torch.compiler.is_compiling():
+            return self._product(x)
+        packed, bias, act_scale = private.members(self, "packed", "bias", "act_scale")
+        if type(packed) is not PackedWeight or private.has_forward_hooks(packed):
+            return self._product(x)
+        stored = *private.members(packed, "codes", "scales", "global_scale"), bias, act_scale
+        return shortcut.call(self._product, (packed.format, packed._scales_dtype, self.act_format), x, stored)
 
     def extra_repr(self) -> str:
         formats = self.packed.format.name + ("" if self.act_format is None else f", act_format={self.act_format.name}")
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, format={formats}"
+
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
+        act_scale = None if self.act_scale is None else self.act_scale.view(torch.float32)
+        return ops.linear(x, self.packed(), self.bias, act_format=self.act_format, act_scale=act_scale)
 
     def _widen(self, values: torch.Tensor) -> None:
         """Rounding them again would lose a small change, such as an adapter's."""
         if offloading.is_offloaded(self):
             raise RuntimeError("an offloaded packed weight cannot be written to; load the model without offloading")
         if isinstance(self, QuantizedLinear):  # It is not, at a second write.
-            _say_once("a packed weight was written to, and is now wide; quantize_model packs it again")
+            say_once("a packed weight was written to, and is now wide; quantize_model packs it again")
             del self.packed, self.act_format, self.act_scale, self._dtype_witness
             self._load_state_dict_post_hooks.clear()
             self.__class__ = nn.Linear  # type: ignore[assignment]
@@ -118,11 +128,12 @@ class QuantizedLinear(KeepsBits, nn.Linear):
 
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is [in, out]."""
-    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+    kind = fsdp.own_class(module)
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
 @functools.cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     logging.getLogger("jaxq").warning(message)
 
 

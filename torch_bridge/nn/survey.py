@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import jaxq
-from torch_bridge.nn import stacks
+from torch_bridge.nn import fsdp, stacks
 from torch_bridge.nn.linear import is_conv1d
 from torch_bridge.nn.training import TrainingLinear
 
@@ -22,7 +22,8 @@ def linear_weight(module: nn.Module) -> torch.Tensor | None:
         return module.matrix()
     if "weight" not in dict(module.named_parameters(recurse=False)):  # A hook, such as spectral_norm's, computes it.
         return None
-    if type(module) is nn.Linear or (isinstance(module, nn.Linear) and type(module).__name__ in _PLAIN_SUBCLASSES):
+    kind = fsdp.own_class(module)
+    if kind is nn.Linear or (isinstance(module, nn.Linear) and kind.__name__ in _PLAIN_SUBCLASSES):
         return module.get_parameter("weight")
     return module.get_parameter("weight").T if is_conv1d(module) else None
 

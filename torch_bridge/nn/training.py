@@ -2,20 +2,19 @@
 
 import abc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Self
 
-import jax
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 import jaxq
-from torch_bridge.nn import offloading
+from torch_bridge.nn import fsdp, gathering, offloading, passes
 from torch_bridge.nn.bits import KeepsBits
 from torch_bridge.nn.linear import is_conv1d
+from torch_bridge.runtime import private
 from torch_bridge.runtime.qtensor import QTensor
-from torch_bridge.runtime.typing import AutogradContext, PyTree
+from torch_bridge.runtime.typing import PyTree
 from torch_bridge.runtime.wrapper import define_op
 
 Recipe = jaxq.training.Recipe
@@ -27,27 +26,47 @@ class Training(KeepsBits):
     weight: nn.Parameter
     bias: nn.Parameter | None
     scaling: Tensor | None
+    gathers_fp8 = False
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, recipe: Recipe, is_transposed: bool) -> None:
         nn.Module.__init__(self)  # The base class would make parameters of its own.
-        self.weight, self.bias, self.recipe, self.is_transposed = weight, bias, recipe, is_transposed
+        self.weight, self.bias = weight, bias
+        self._start(recipe, is_transposed)
+
+    def _start(self, recipe: Recipe, is_transposed: bool) -> None:
+        if not hasattr(self, "scaling"):
+            self.register_load_state_dict_pre_hook(_start_a_missing_history)
+            self.register_load_state_dict_post_hook(mark_shard)
+        self.recipe, self.is_transposed = recipe, is_transposed
         self.out_features, self.in_features = self.matrix().shape
-        state = weight.new_zeros((3, 1 + recipe.history), dtype=torch.int32)
+        state = torch.zeros((3, 1 + recipe.history), dtype=torch.int32, device=fsdp.compute_device(self.weight))
         self.register_buffer("scaling", state if recipe.history else None)
-        self.register_load_state_dict_pre_hook(_start_a_missing_history)
+
+    def __setattr__(self, name: str, value: PyTree) -> None:
+        super().__setattr__(name, value)
+        if name == "weight":  # This is how `fully_shard` hands over a shard.
+            mark_shard(self)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        return _Linear.apply(x, self.matrix(), self.bias, self.scaling, self.recipe, torch.is_grad_enabled())
+        is_recorded = torch.is_grad_enabled()
+        saving = passes.Saving(
+            is_recorded,
+            is_recorded and passes.rows_vary(x, self.out_features, self.recipe),
+            private.is_under_fsdp(self),
+        )
+        return passes.Linear.apply(x, self.matrix(), self.bias, self.scaling, self.recipe, saving)
 
     def matrix(self) -> Tensor:
         """The weight as [out, in]."""
-        return self.weight.T if self.is_transposed else self.weight
+        return self.weight.t() if self.is_transposed else self.weight
 
     def quantized_weight(self) -> QTensor:
         """What the next call multiplies by."""
-        return _quantized_weight(self.matrix(), self.scaling, self.recipe)
+        if fsdp.is_sharded(self.weight) or isinstance(self.weight, gathering.GatheredWeight):
+            raise RuntimeError("the weight is sharded; call export(model) on every rank")
+        return rounded_as_by(self, self.matrix())
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.recipe.weight.name}"
@@ -65,6 +84,7 @@ class Training(KeepsBits):
         super()._apply(fn, recurse)
         if had_no_history and self.scaling is not None:  # `to_empty` leaves garbage.
             self.scaling.zero_()
+        mark_shard(self)
         return self
 
 
@@ -75,6 +95,7 @@ class TrainingLinear(Training, nn.Linear, metaclass=abc.ABCMeta):  # type: ignor
 
     Attributes:
         scaling: None, or for a recipe with a history, its state. It is viewed as integers, so that `half()` spares it.
+        gathers_fp8: Whether FSDP2 would gather the weight as FP8. `train_model` decides that.
     """
 
 
@@ -85,6 +106,11 @@ def training_linear(layer: nn.Module, recipe: Recipe) -> Training:
         from torch_bridge.nn.conv1d import TrainingConv1D  # It needs transformers.
 
         kind = TrainingConv1D
+    if private.is_under_fsdp(layer):  # It would go on handing the weights to the old module.
+        fsdp.set_own_class(layer, kind)
+        assert isinstance(layer, Training)
+        layer._start(recipe, is_transposed)
+        return layer
     parameters = dict(layer.named_parameters(recurse=False))
     replacement = kind(parameters["weight"], parameters.get("bias"), recipe, is_transposed)
     if replacement.scaling is not None and (device := offloading.execution_device(layer)) is not None:
@@ -92,20 +118,13 @@ def training_linear(layer: nn.Module, recipe: Recipe) -> Training:
     return replacement
 
 
-def advance(model: nn.Module) -> None:
-    """Ends a step of delayed scaling. With any other recipe it does nothing.
+def mark_shard(layer: Training, *_others: object) -> None:
+    """After whatever may have given the layer a new one. Pickles name this hook."""
+    gathering.mark(layer.weight, gathers_fp8=layer.gathers_fp8)
 
-    Given a `DistributedDataParallel`, on every rank, it first shares their amaxes, in one all-reduce.
-    """
-    states = [each.scaling for each in model.modules() if isinstance(each, TrainingLinear) and each.scaling is not None]
-    groups = [each.process_group for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
-    if states and groups:
-        amaxes = torch.cat([state.flatten() for state in states])  # As bits, which are in the order of their values.
-        torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, groups[0])
-        for state, shared in zip(states, amaxes.split([each.numel() for each in states]), strict=True):
-            state.copy_(shared.view_as(state))
-    for state in states:
-        state.copy_(advanced(state))
+
+def rounded_as_by(layer: Training, matrix: Tensor) -> QTensor:
+    return _quantized_weight(matrix, layer.scaling, layer.recipe)
 
 
 def _start_a_missing_history(layer: Training, state: dict[str, Tensor], prefix: str, *_others: object) -> None:
@@ -114,79 +133,11 @@ def _start_a_missing_history(layer: Training, state: dict[str, Tensor], prefix: 
         state.setdefault(f"{prefix}scaling", torch.zeros_like(layer.scaling, device=state[f"{prefix}weight"].device))
 
 
-class _Linear(torch.autograd.Function):
-    """Not `wrap`'s gradient, which would save the unrounded input and round it again."""
-
-    @staticmethod
-    def forward(
-        ctx: AutogradContext,
-        x: Tensor,
-        w: Tensor,
-        bias: Tensor | None,
-        state: Tensor | None,
-        recipe: Recipe,
-        is_recorded: bool,
-    ) -> Tensor:
-        wants = is_recorded and ctx.needs_input_grad[0], is_recorded and ctx.needs_input_grad[1]
-        y, saved_x, saved_w, amaxes, scales = _forward(x, w, bias, state, recipe, wants)
-        ctx.save_for_backward(*saved_x, *saved_w, amaxes, scales)
-        ctx.state, ctx.recipe, ctx.w_dtype = state, recipe, w.dtype
-        ctx.bias_dtype = bias.dtype if bias is not None and ctx.needs_input_grad[2] else None
-        return y
-
-    @staticmethod
-    def backward(ctx: AutogradContext, g: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            raise RuntimeError("a TrainingLinear has no second derivative; leave create_graph out, or skip the layer")
-        seed = torch.randint(2**31 - 1, (), dtype=torch.int32, device=g.device) if ctx.recipe.stochastic else None
-        dx, dw, dbias, state = _backward(g, ctx.saved_tensors, ctx.state, seed, ctx.recipe, ctx.w_dtype, ctx.bias_dtype)
-        if state is not None:
-            ctx.state.copy_(state)
-        return dx, dw, dbias, None, None, None
-
-
-def _scales(state: jax.Array | None, recipe: Recipe) -> jax.Array | None:
-    return None if state is None else jaxq.training.scales_of(state.view("float32"), recipe)
-
-
-def _forward_in_jax(
-    x: jax.Array,
-    w: jax.Array,
-    bias: jax.Array | None,
-    state: jax.Array | None,
-    recipe: Recipe,
-    wants: tuple[bool, bool],
-) -> tuple[PyTree, ...]:
-    scales = _scales(state, recipe)
-    y, saved = jaxq.training.forward(x, w, bias, recipe=recipe, scales=scales, wants=wants)
-    return y, saved.x or (None,) * 3, saved.w or (None,) * 3, saved.amaxes, scales
-
-
-def _backward_in_jax(
-    g: jax.Array,
-    tensors: Sequence[jax.Array | None],
-    state: jax.Array | None,
-    seed: jax.Array | None,
-    recipe: Recipe,
-    w_dtype: np.dtype,
-    bias_dtype: np.dtype | None,
-) -> tuple[jax.Array | None, ...]:
-    x, w = (None if parts[0] is None else parts for parts in (tensors[:3], tensors[3:6]))
-    saved, key = jaxq.training.Saved(x, w, tensors[6]), None if seed is None else jax.random.key(seed)
-    dx, dw, dbias, amaxes = jaxq.training.backward(saved, g, recipe=recipe, w_dtype=w_dtype, scales=tensors[7], key=key)
-    state = (
-        None if state is None or amaxes is None else jaxq.training.recorded(state.view("float32"), amaxes).view("int32")
-    )
-    return dx, dw, None if bias_dtype is None else dbias.astype(bias_dtype), state
-
-
-_forward = define_op("training.forward", _forward_in_jax, differentiable=False)
-_backward = define_op("training.backward", _backward_in_jax, differentiable=False)
 advanced = define_op(
     "training.advanced", lambda state: jaxq.training.advanced(state.view("float32")).view("int32"), differentiable=False
 )
 _quantized_weight = define_op(
     "training.quantized_weight",
-    lambda w, state, recipe: jaxq.training.quantized_weight(w, recipe, scales=_scales(state, recipe)),
+    lambda w, state, recipe: jaxq.training.quantized_weight(w, recipe, scales=gathering.scales_of(state, recipe)),
     differentiable=False,
 )

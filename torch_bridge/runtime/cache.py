@@ -25,6 +25,9 @@ class Cache(Generic[Value]):
         except KeyError:
             return None
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def put(self, key: Hashable, value: Value) -> Value:
         self._entries[key] = value
         while len(self._entries) > self.capacity:

@@ -5,17 +5,17 @@ import os
 import jax
 import torch
 
+from jaxq.runtime import private_jax
+
 _MEMORY_SETTINGS = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
-_may_have_started = _is_forked = False
+_is_forked = False
 
 
 def prepare_jax() -> None:
     """Call it before anything that may start JAX's back end, which by default then reserves 75% of the GPU."""
-    global _may_have_started
     refuse_forked_process()
-    _may_have_started = True
     if not any(setting in os.environ for setting in _MEMORY_SETTINGS):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
@@ -30,7 +30,7 @@ def refuse_forked_process() -> None:
 
 def _after_fork() -> None:
     global _is_forked
-    _is_forked = _may_have_started
+    _is_forked = private_jax.has_started()
 
 
 if hasattr(os, "register_at_fork"):

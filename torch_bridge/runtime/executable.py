@@ -4,13 +4,14 @@ import math
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import jax
 import torch
 from torch import Tensor
 
 from torch_bridge.runtime.buckets import Shape
+from torch_bridge.runtime.compilation import Compilation, settings
 from torch_bridge.runtime.devices import jax_device
 from torch_bridge.runtime.dtypes import to_jax_dtype, to_torch_dtype
 from torch_bridge.runtime.program import Aval, Program
@@ -28,30 +29,35 @@ class SlowPathWarning(UserWarning):
 
 
 class Executable:
+    """`load` makes it ready to call. `prepare` is the slow part of that, which any thread may do beforehand."""
+
     def __init__(self, program: Program, samples: Sequence[Tensor], shapes: Sequence[Shape]) -> None:
-        """`samples` are inputs as `__call__` takes them, on which a recording is checked."""
-        self._program, self._device = program, samples[0].device
+        self._program, self._device, self._dtypes = program, samples[0].device, [t.dtype for t in samples]
         self._jax_device = jax_device(self._device)
         self._inputs = [Aval(shape, to_jax_dtype(t.dtype)) for t, shape in zip(samples, shapes, strict=True)]
         self._recording: Recording | None = None
         self._compiled: jax.stages.Compiled | None = None
-        # A function of its own, so that what JAX caches for it goes when this does.
-        function = jax.jit(lambda *arrays: program(*arrays), keep_unused=True)
-        with jax.default_device(self._jax_device), self._program.precision(self._inputs):
-            outputs, self.structure = jax.tree.flatten(function.eval_shape(*self._inputs))
-            self.output_shapes = [each.shape for each in outputs]
-            self._outputs = [(each.shape, each.size, to_torch_dtype(each.dtype)) for each in outputs]
-            if outputs and not any(each.size for each in outputs):
-                return
-            if self._device.type == "cuda":
-                self._refuse_capture("has not yet run on tensors of these shapes; call it once before the capture")
-                self._record(function, samples)
+        self._objection: str | None = None
+        self._compilation = Compilation(program, self._inputs, self._jax_device, self._device_to_record_on())
+        self.structure, outputs = self._compilation.structure, self._compilation.outputs
+        self.output_shapes = [each.shape for each in outputs]
+        self._outputs = [(each.shape, each.size, to_torch_dtype(each.dtype)) for each in outputs]
+
+    def prepare(self) -> None:
+        self._compilation.prepare()
+
+    def load(self, samples: Sequence[Tensor]) -> Self:
+        """`samples` are inputs as `__call__` takes them, on which a recording is checked."""
+        if not self._compilation.is_empty:
+            if self._device.type == "cuda" and self._objection is None:
+                self._record(samples)
             if self._recording is None:
-                sharding = jax.sharding.SingleDeviceSharding(self._jax_device)
-                self._compiled = function.lower(*(each.update(sharding=sharding) for each in self._inputs)).compile()
+                self._compiled = self._compilation.compile()
+        del self._compilation  # The lowered program is large.
+        return self
 
     def __call__(self, inputs: Sequence[Tensor], output_shapes: Sequence[Shape]) -> list[Tensor]:
-        """Inputs are plain, and are padded with zeros if they are short. Outputs are cut short to their shapes."""
+        """Only the bytes of the plain inputs count, with zeros if they are short. Outputs are cut to their shapes."""
         device = self._device
         outputs = [
             torch.empty(wanted, dtype=dtype, device=device)
@@ -65,29 +71,44 @@ class Executable:
             self._run_through_dlpack(self._compiled, inputs, outputs)
         return outputs
 
-    def _record(self, function: jax.stages.Wrapped, samples: Sequence[Tensor]) -> None:
+    def _device_to_record_on(self) -> jax.Device | None:
+        if self._device.type != "cuda" or self._is_capturing():
+            return None
         try:
-            from torch_bridge.runtime.recording.recorder import (
-                record,  # A torch for the CPU comes without CUDA's bindings.
-            )
+            from torch_bridge.runtime.recording import recorder
 
-            self._recording = record(function, self._inputs, samples)
-        except (Unrecordable, ImportError) as error:
-            self._objection = f"cannot be recorded ({error})"
-            if self._program not in _warned:
-                _warned.add(self._program)
-                warnings.warn(
-                    f"{self._program} {self._objection}, so it goes through DLPack", SlowPathWarning, stacklevel=1
-                )
+            return recorder.own_device(self._device)
+        except (ImportError, RuntimeError) as error:  # A torch for the CPU comes without CUDA's bindings.
+            self._give_up_recording(error)
+            return None
+
+    def _record(self, samples: Sequence[Tensor]) -> None:
+        from torch_bridge.runtime.recording import recorder
+
+        self._refuse_capture("has not yet run on tensors of these shapes; call it once before the capture")
+        try:
+            with settings(self._program, self._inputs, self._jax_device):
+                self._recording = recorder.record(self._compilation.compile, self._inputs, samples)
+        except Unrecordable as error:
+            self._give_up_recording(error)
+            self._compilation = Compilation(self._program, self._inputs, self._jax_device, None)
+
+    def _give_up_recording(self, error: Exception) -> None:
+        self._objection = f"cannot be recorded ({error})"
+        if self._program not in _warned:
+            _warned.add(self._program)
+            message = f"{self._program} {self._objection}, so it goes through DLPack"
+            warnings.warn(message, SlowPathWarning, stacklevel=1)
 
     def _run_through_dlpack(
         self, compiled: jax.stages.Compiled, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        if self._device.type == "cuda":
+        if self._objection is not None:
             self._refuse_capture(self._objection)
-        with jax.default_device(self._jax_device), self._program.precision(self._inputs):
+        with settings(self._program, self._inputs, self._jax_device):
             arrays = [
-                to_jax(_padded(t, each.size).view(each.shape)) for t, each in zip(inputs, self._inputs, strict=True)
+                to_jax(_padded(t, each.size).view(dtype).view(each.shape))
+                for t, dtype, each in zip(inputs, self._dtypes, self._inputs, strict=True)
             ]
             results = jax.block_until_ready(compiled(*arrays))  # From here on, the inputs may be overwritten.
         for output, result in zip(outputs, jax.tree.leaves(results), strict=True):
@@ -96,11 +117,14 @@ class Executable:
             torch.cuda.current_stream(self._device).synchronize()  # JAX reuses the results' memory at once.
 
     def _refuse_capture(self, reason: str) -> None:
+        if self._is_capturing():
+            raise RuntimeError(f"a CUDA graph cannot capture {self._program}, which {reason}")
+
+    def _is_capturing(self) -> bool:
         with torch.cuda.device(self._device):
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(f"a CUDA graph cannot capture {self._program}, which {reason}")
+            return torch.cuda.is_current_stream_capturing()
 
 
 def _padded(t: Tensor, size: int) -> Tensor:
     missing = (size - t.numel()) * t.itemsize
-    return torch.constant_pad_nd(as_bytes(t), (0, missing)).view(t.dtype) if missing else t.detach()
+    return torch.constant_pad_nd(as_bytes(t), (0, missing)) if missing else t.detach()

@@ -20,13 +20,26 @@ def apply(program: Program, tensors: list[Tensor], differentiable: bool = True) 
     """The result's structure and leaves. The dispatcher is slower than all the rest, so is skipped if it can be."""
     if private.has_tangents(tensors):
         raise RuntimeError(f"{program} has no forward-mode derivative; use backward, or detach its inputs")
-    if private.is_intercepted() or not _ORDINARY.issuperset(map(type, tensors)):
+    if _needs_the_dispatcher(tensors):
         outputs = call(tensors if differentiable else [t.detach() for t in tensors], program.name)
         return symbolic.result(program, tensors).structure, outputs
-    if differentiable and torch.is_grad_enabled() and True in [t.requires_grad for t in tensors]:
+    if differentiable and _needs_gradients(tensors):
         structure, *outputs = _Eager.apply(program, *tensors)
         return structure, outputs
     return plans.run(program, tensors)
+
+
+def is_unwatched(tensors: list[Tensor]) -> bool:
+    """Whether no part of torch has to learn of a call on these."""
+    return not (_needs_the_dispatcher(tensors) or _needs_gradients(tensors) or private.has_tangents(tensors))
+
+
+def _needs_the_dispatcher(tensors: list[Tensor]) -> bool:
+    return private.is_intercepted() or not _ORDINARY.issuperset(map(type, tensors))
+
+
+def _needs_gradients(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors]
 
 
 def traced_structure(program: str) -> PyTreeDef:

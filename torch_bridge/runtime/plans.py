@@ -1,16 +1,17 @@
 """Runs a program on real tensors: finds or makes an executable for their shapes, or for their bucket."""
 
 import contextlib
+import contextvars
 import dataclasses
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from jax.tree_util import PyTreeDef
 from torch import Tensor
 
 from torch_bridge.runtime import buckets
-from torch_bridge.runtime.buckets import Shape
+from torch_bridge.runtime.buckets import ExactRows, Shape
 from torch_bridge.runtime.cache import Cache
 from torch_bridge.runtime.devices import refuse_forked_process
 from torch_bridge.runtime.executable import Executable
@@ -31,51 +32,79 @@ class Plan:
     output_shapes: Sequence[Shape]
 
 
+class Call:
+    """A program and its inputs, and their shapes at other numbers of rows."""
+
+    def __init__(self, program: Program, tensors: Sequence[Tensor]) -> None:
+        if len(devices := {t.device for t in tensors}) != 1:
+            raise RuntimeError(
+                f"{program} got tensors on {sorted(map(str, devices))}; pass at least one, and all on one device"
+            )
+        self.program, self.tensors, self.shapes = program, list(map(plain, tensors)), [tuple(t.shape) for t in tensors]
+        self.leading = buckets.shared_leading(self.shapes, program.has_rows, program.row_rank)
+
+    def with_rows(self, rows: int) -> list[Shape]:
+        return buckets.with_leading(self.shapes, self.program.has_rows, self.leading, buckets.flat(self.leading, rows))
+
+    def key(self, shapes: Sequence[Shape]) -> str:
+        """A string, which remembers its hash."""
+        return f"{self.program.name} {self.tensors[0].device} {[t.dtype for t in self.tensors]} {shapes}"
+
+
 plans: Cache[Plan] = Cache(16384)
 executables: Cache[Executable] = Cache(1024)
-_exact_rows: Cache[set[int]] = Cache(4096)
+warm_ups: list[Callable[[Call], None]] = []  # While there is one, it compiles ahead for each new call with rows.
+has_warmed_up = False
+observer: contextvars.ContextVar[Callable[[Plan, Sequence[Tensor]], None] | None]
+observer = contextvars.ContextVar("observer", default=None)
+_exact_rows: Cache[ExactRows] = Cache(4096)
 _cold_path = threading.RLock()
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> tuple[PyTreeDef, list[Tensor]]:
     """The result's structure and its leaves: new, contiguous tensors. The inputs may be overwritten at once."""
-    refuse_forked_process()
     signature = (program, *[(t.shape, t.dtype, t.device) for t in tensors])
-    plan = plans.get(signature)
-    executable = None if plan is None else executables.get(plan.key)
-    if plan is None or executable is None:
+    if (found := find(signature)) is None:
         with _cold_path:
-            plan, executable = _make_plan(program, tensors)
-            plans.put(signature, plan)
+            found = _make_plan(Call(program, tensors))
+            plans.put(signature, found[0])
+    plan, executable = found
+    if (observe := observer.get()) is not None:
+        observe(plan, tensors)
     return executable.structure, executable(list(map(plain, tensors)), plan.output_shapes)
 
 
-def _make_plan(program: Program, tensors: Sequence[Tensor]) -> tuple[Plan, Executable]:
-    if len(devices := {t.device for t in tensors}) != 1:
-        raise RuntimeError(
-            f"{program} got tensors on {sorted(map(str, devices))}; pass at least one, and all on one device"
-        )
-    shapes = [tuple(t.shape) for t in tensors]
-    leading = buckets.shared_leading(shapes, program.has_rows, program.row_rank)
-    if (rows := math.prod(leading)) > 1:
-        family = _key(program, tensors, buckets.with_leading(shapes, program.has_rows, leading, (-1,)))
-        exact = _exact_rows.get(family) or _exact_rows.put(family, set())
-        # The rank stays, since a per-tensor scale has it too.
-        flat = (*(1,) * (len(leading) - 1), buckets.rows_to_compile(rows, exact))
-        flat_shapes = buckets.with_leading(shapes, program.has_rows, leading, flat)
+def find(signature: Hashable) -> tuple[Plan, Executable] | None:
+    refuse_forked_process()
+    plan = plans.get(signature)
+    executable = None if plan is None else executables.get(plan.key)
+    return None if plan is None or executable is None else (plan, executable)
+
+
+def exact_rows(family: Hashable) -> ExactRows:
+    """Those of all calls that differ only in their rows."""
+    return _exact_rows.get(family) or _exact_rows.put(family, ExactRows())
+
+
+def _make_plan(call: Call) -> tuple[Plan, Executable]:
+    if (rows := math.prod(call.leading)) > 1:
+        exact = exact_rows(call.key(call.with_rows(-1)))
+        if warm_ups:
+            warm_ups[-1](call)
+            exact.close()
+        size = exact.rows_to_compile(rows)
         with contextlib.suppress(RuntimeError):  # Raised again below, with the caller's own shapes in its message.
-            key, executable = _executable(program, tensors, flat_shapes)
-            outputs = buckets.with_leading(executable.output_shapes, program.outputs_have_rows, flat, leading)
+            key, executable = _executable(call, call.with_rows(size))
+            has_rows = call.program.outputs_have_rows(executable.structure)
+            flat = buckets.flat(call.leading, size)
+            outputs = buckets.with_leading(executable.output_shapes, has_rows, flat, call.leading)
             return Plan(key, outputs), executable
-    key, executable = _executable(program, tensors, shapes)
+    key, executable = _executable(call, call.shapes)
     return Plan(key, executable.output_shapes), executable
 
 
-def _executable(program: Program, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> tuple[str, Executable]:
-    key = _key(program, tensors, shapes)
-    return key, executables.get(key) or executables.put(key, Executable(program, list(map(plain, tensors)), shapes))
-
-
-def _key(program: Program, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> str:
-    """A string, which remembers its hash."""
-    return f"{program.name} {tensors[0].device} {[t.dtype for t in tensors]} {shapes}"
+def _executable(call: Call, shapes: Sequence[Shape]) -> tuple[str, Executable]:
+    key = call.key(shapes)
+    if (executable := executables.get(key)) is None:
+        executable = executables.put(key, Executable(call.program, call.tensors, shapes).load(call.tensors))
+    return key, executable

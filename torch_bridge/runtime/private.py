@@ -1,13 +1,19 @@
 """Every use of a private torch name."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 from torch_bridge.runtime.typing import PyTree
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+    from torch.distributed.tensor import DTensor
 
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
@@ -17,6 +23,20 @@ def is_intercepted() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     )
+
+
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def members(module: torch.nn.Module, *names: str) -> list[PyTree]:
+    """`getattr` of its parameters, buffers or children, many times sooner."""
+    own = module._parameters | module._buffers | module._modules
+    return [own[name] if name in own else getattr(module, name) for name in names]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
 
 
 def has_tangents(tensors: Sequence[torch.Tensor]) -> bool:
@@ -29,8 +49,70 @@ def spare_from_broadcasts(model: torch.nn.Module, buffers: Sequence[str]) -> Non
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(spared))
 
 
-def without_storage(kind: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Subclass:
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def gathered_dtypes(units: Iterable["FSDPModule"]) -> dict[torch.nn.Module, torch.dtype | None]:
+    """Each module whose parameters these units shard, with the type that their policy casts them to."""
+    return {
+        module: each.mp_policy.param_dtype
+        for each in _fsdp_parameters(units)
+        for module in (each._module_info.module, *each._module_info.shared_modules)
+    }
+
+
+def gather_of(module: torch.nn.Module) -> tuple[list[torch.nn.Module], bool]:
+    """The modules that hold this one's sharded weight, and whether fewer ranks share it after the forward pass."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    units: list[PyTree] = [each for each in _module_state_mapping if hasattr(each, "_get_fsdp_state")]
+    own = next(
+        each
+        for each in _fsdp_parameters(units)
+        if each._module_info.module is module and each._module_info.param_name == "weight"
+    )
+    return [module, *own._module_info.shared_modules], own.post_forward_mesh_info not in (None, own.mesh_info)
+
+
+def writes(op: PyTree) -> bool:
+    return op._schema.is_mutable
+
+
+def forget_gathers(units: Iterable["FSDPModule"], modules: Container[torch.nn.Module]) -> None:
+    """FSDP keeps the buffers of a parameter's first all-gather, and with them its type."""
+    for each in _fsdp_parameters(units):
+        if each._module_info.module in modules:
+            each.all_gather_outputs = []
+            vars(each).pop("_unsharded_param", None)
+            each._init_extensions()
+
+
+def _fsdp_parameters(units: Iterable["FSDPModule"]) -> Iterator["FSDPParam"]:
+    for unit in units:
+        state = unit._get_fsdp_state()
+        # In older releases a unit has at most one group.
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        yield from (each for group in groups if group for each in group.fsdp_params)
+
+
+def set_local_class(tensor: "DTensor", kind: type[torch.Tensor]) -> None:
+    if type(tensor._local_tensor) is not kind:
+        tensor._local_tensor = tensor._local_tensor.as_subclass(kind)
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[object]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_storage(
+    kind: type[Subclass],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: Sequence[int] | None = None,
+) -> Subclass:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
 
 
 def write_count(tensor: torch.Tensor) -> int:

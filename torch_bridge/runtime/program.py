@@ -8,6 +8,7 @@ from itertools import compress
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from torch_bridge.runtime.typing import PyTree, TreeFunction
 
@@ -25,7 +26,7 @@ class Program:
         name: Programs of one name compute the same, in any process, since torch caches compiled graphs on disk.
         function: From arrays to a pytree of arrays.
         has_rows: For each input, whether rows of zeros may be added to it: see `buckets`.
-        outputs_have_rows: The same for each output. None says that their shapes tell.
+        row_results: How many of the result's first members then get them too. None says that their shapes tell.
         is_wide: Whether a constant asks for a 64-bit type.
         row_rank: How many axes one row of the first input has.
         pull_backs: The programs derived from this one, which live as long as it does.
@@ -34,7 +35,7 @@ class Program:
     name: str
     function: TreeFunction
     has_rows: tuple[bool, ...] = ()
-    outputs_have_rows: tuple[bool, ...] | None = None
+    row_results: int | None = None
     is_wide: bool = False
     row_rank: int = 1
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
@@ -45,6 +46,16 @@ class Program:
 
     def __str__(self) -> str:
         return self.name.partition("#")[0]
+
+    @property
+    def outlives_process(self) -> bool:
+        """Whether it is one of our own. A user's function gets a new name in each process."""
+        return self.name.count("#") == 1
+
+    def outputs_have_rows(self, result: PyTreeDef) -> list[bool]:
+        members = [result] if self.row_results is None else result.children()[: self.row_results]
+        count = sum(each.num_leaves for each in members)
+        return [index < count for index in range(result.num_leaves)]
 
     @contextlib.contextmanager
     def precision(self, inputs: Sequence[Aval]) -> Iterator[None]:
@@ -76,7 +87,7 @@ class Program:
             has_rows = (*self.has_rows, True) if any(self.has_rows) and _VJP not in self.name else ()
             name = f"{self.name}{_VJP}{masks}"
             self.pull_backs[masks] = Program(
-                name, gradients, has_rows, tuple(compress(has_rows, wanted)), self.is_wide, self.row_rank
+                name, gradients, has_rows, sum(compress(has_rows, wanted)), self.is_wide, self.row_rank
             )
         return self.pull_backs[masks]
 

@@ -5,9 +5,10 @@ import functools
 import hashlib
 import uuid
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
+import numpy as np
 import torch
 from jax.tree_util import PyTreeDef
 from torch import Tensor
@@ -20,6 +21,7 @@ from torch_bridge.runtime.qtensor import QTensor, as_qarray, as_qtensor
 from torch_bridge.runtime.typing import PyTree, TreeFunction
 
 _PROGRAMS_PER_FUNCTION = 256
+_FLOATS = float, complex, np.inexact
 
 
 def wrap(fn: TreeFunction) -> TreeFunction:
@@ -48,16 +50,18 @@ class Definition:
         fn: The JAX function.
         differentiable: False detaches the results.
         row_arguments: How many positional arguments have the rows that `buckets` may pad.
-        outputs_have_rows: As for `Program`.
+        row_results: As for `Program`.
         row_rank: As for `Program`.
+        flattens_rows: Whether `fn` takes all leading axes as one, even for a format whose blocks span rows.
     """
 
     name: str
     fn: TreeFunction
     differentiable: bool = True
     row_arguments: int = 0
-    outputs_have_rows: tuple[bool, ...] | None = None
+    row_results: int | None = None
     row_rank: int = 1
+    flattens_rows: bool = False
 
     def specialize(self, structure: PyTreeDef, *leaves: Hashable) -> Program:
         """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
@@ -72,27 +76,40 @@ class Definition:
             return _convert(self.fn(*args, **kwargs), jaxq.QArray, as_qtensor)
 
         args, _ = jax.tree.unflatten(structure, leaves)
-        padded = 0 if any(map(_has_tall_blocks, leaves)) else _count_tensors(args[: self.row_arguments])
+        can_pad = self.flattens_rows or not any(map(_has_tall_blocks, leaves))
+        padded = _count_tensors(args[: self.row_arguments]) if can_pad else 0
         has_rows = tuple(index < padded for index in range(_count_tensors(leaves)))
         wide = any(isinstance(leaf, torch.dtype) and is_wide(to_jax_dtype(leaf)) for leaf in leaves)
         # A user's constants may differ and yet print alike.
         text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
         name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-        return register(Program(name, function, has_rows, self.outputs_have_rows, wide, self.row_rank))
+        return register(Program(name, function, has_rows, self.row_results, wide, self.row_rank))
 
 
-_specializers: weakref.WeakValueDictionary[str, Callable[..., Program]] = weakref.WeakValueDictionary()
+Specializer = Callable[[PyTreeDef, Sequence[Hashable]], Program]
+_specializers: weakref.WeakValueDictionary[str, Specializer] = weakref.WeakValueDictionary()
+
+
+def _remembering(definition: Definition) -> Specializer:
+    @functools.lru_cache(_PROGRAMS_PER_FUNCTION, typed=True)
+    def remembered(_spellings: tuple[str, ...], structure: PyTreeDef, *leaves: Hashable) -> Program:
+        return definition.specialize(structure, *leaves)
+
+    # -0.0 equals 0.0, and yet gives other results.
+    return lambda structure, leaves: remembered(
+        tuple([repr(leaf) for leaf in leaves if isinstance(leaf, _FLOATS)]), structure, *leaves
+    )
 
 
 def _as_torch_function(definition: Definition) -> TreeFunction:
     name, differentiable = definition.name, definition.differentiable
-    specialize = _specializers[name] = functools.lru_cache(_PROGRAMS_PER_FUNCTION, typed=True)(definition.specialize)
+    specialize = _specializers[name] = _remembering(definition)
 
     def eager(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
         leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         try:
-            program = specialize(structure, *[Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+            program = specialize(structure, [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves])
         except TypeError as error:
             raise RuntimeError(
                 f"{name.partition('#')[0]} takes tensors and hashable constants ({error}); convert it to a tensor"
@@ -123,7 +140,7 @@ def _as_torch_function(definition: Definition) -> TreeFunction:
 @torch.compiler.assume_constant_result
 def _program_for(name: str, template: templates.Template) -> str:
     leaves, structure = jax.tree.flatten(templates.fill(template, None))
-    return _specializers[name](structure, *leaves).name
+    return _specializers[name](structure, leaves).name
 
 
 @torch.compiler.assume_constant_result

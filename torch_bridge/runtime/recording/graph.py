@@ -7,10 +7,12 @@ from collections.abc import Callable
 
 from cuda.bindings import driver
 
+from jaxq.runtime.kernel import PDL_PREFIX
 from torch_bridge.runtime.recording.steps import Unrecordable, in_order
 from torch_bridge.runtime.typing import CStruct
 
 _PACKED_BUFFER, _PACKED_SIZE = 1, 2  # The tags of cuLaunchKernel's `extra`, with which cuBLAS passes its arguments.
+_get_edges = getattr(driver, "cuGraphGetEdges_v2", driver.cuGraphGetEdges)  # CUDA 12's plain one refuses PDL's edges.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ def check(result: tuple[CStruct, ...]) -> CStruct:
 def read_steps(graph: driver.CUgraph) -> list[Step]:
     """They copy what they need, so the graph may be destroyed."""
     nodes, _ = check(driver.cuGraphGetNodes(graph, check(driver.cuGraphGetNodes(graph))[-1]))
-    sources, targets, *_ = check(driver.cuGraphGetEdges(graph, check(driver.cuGraphGetEdges(graph))[-1]))
+    sources, targets, *_ = check(_get_edges(graph, check(_get_edges(graph))[-1]))
     steps = []
     for node in in_order(map(int, nodes), zip(map(int, sources), map(int, targets), strict=True)):
         kind = check(driver.cuGraphNodeGetType(node)).name.removeprefix("CU_GRAPH_NODE_TYPE_")
@@ -49,7 +51,7 @@ def _read_kernel(node: int) -> Step:
     config = driver.CUlaunchConfig()
     for field in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
         setattr(config, field, getattr(kernel, field))
-    if attributes := _read_attributes(node):
+    if attributes := _read_attributes(node, function):
         config.attrs, config.numAttrs = attributes, len(attributes)
 
     is_packed = not kernel.kernelParams and kernel.extra
@@ -76,9 +78,10 @@ def _read_kernel(node: int) -> Step:
 def _separate_arguments(function: driver.CUfunction, table: int) -> list[bytes]:
     arguments: list[bytes] = []
     while True:
-        past_the_last, _, size = driver.cuFuncGetParamInfo(function, len(arguments))
-        if past_the_last:
+        answer = driver.cuFuncGetParamInfo(function, len(arguments))
+        if answer[0] == driver.CUresult.CUDA_ERROR_INVALID_VALUE:  # The index is past the last parameter.
             return arguments
+        _, size = check(answer)
         arguments.append(ctypes.string_at(ctypes.cast(table, ctypes.POINTER(ctypes.c_void_p))[len(arguments)], size))
 
 
@@ -90,19 +93,22 @@ def _packed_arguments(extra: int) -> bytes:
     return ctypes.string_at(values[_PACKED_BUFFER], ctypes.c_size_t.from_address(values[_PACKED_SIZE]).value)
 
 
-def _read_attributes(node: int) -> list[driver.CUlaunchAttribute]:
-    """Those that change what a kernel computes. The rest only let it start sooner."""
-    cluster, cooperative = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+def _read_attributes(node: int, function: driver.CUfunction) -> list[driver.CUlaunchAttribute]:
+    """Those that change what a kernel computes, and PDL, which a graph does not keep for its first kernel."""
+    cluster, cooperative, early = (driver.CUlaunchAttribute() for _ in range(3))
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     sizes, together = (
         check(driver.cuGraphKernelNodeGetAttribute(node, driver.CUkernelNodeAttrID(int(each.id))))
         for each in (cluster, cooperative)
     )
     for axis in "xyz":
         setattr(cluster.value.clusterDim, axis, getattr(sizes.clusterDim, axis))
-    cooperative.value.cooperative = together.cooperative
-    return [each for each, is_set in ((cluster, sizes.clusterDim.x), (cooperative, together.cooperative)) if is_set]
+    cooperative.value.cooperative, early.value.programmaticStreamSerializationAllowed = together.cooperative, 1
+    uses_pdl = (driver.cuFuncGetName(function)[1] or b"").startswith(PDL_PREFIX.encode())
+    are_set = sizes.clusterDim.x, together.cooperative, uses_pdl
+    return list(itertools.compress((cluster, cooperative, early), are_set))
 
 
 def _read_copy(node: int) -> Step:

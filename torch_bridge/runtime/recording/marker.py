@@ -48,7 +48,7 @@ _listeners: list[Listener] = []
 
 def mark(outputs: Sequence[jax.Array], platform: str = "CUDA") -> list[jax.Array]:
     """The same arrays, in place, once they are computed and the listener has been called."""
-    _register(platform)
+    register(platform)
     # Every output is alive here, so XLA can put this unused result only in its temporary buffer.
     results = [
         *(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in outputs),
@@ -82,5 +82,5 @@ def _handler(pointer: CStruct) -> None:
 
 
 @functools.cache
-def _register(platform: str) -> None:
+def register(platform: str) -> None:
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handler), platform=platform)

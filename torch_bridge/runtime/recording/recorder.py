@@ -23,43 +23,53 @@ from torch_bridge.runtime.recording.graph import Step, check, read_steps
 from torch_bridge.runtime.recording.replay import Recording
 from torch_bridge.runtime.recording.steps import Buffer, Unrecordable, check_program
 from torch_bridge.runtime.transfer import as_bytes, to_torch
-from torch_bridge.runtime.typing import CStruct, TreeFunction
+from torch_bridge.runtime.typing import CStruct
+
+Compiler = Callable[[], jax.stages.Compiled]
 
 _POISON = 0xFF  # NaN in every floating-point type.
 _PAGE = 2 * 2**20  # The client rounds each allocation up to this.
 
+
 _client = functools.cache(private_jax.new_cuda_client)
 
 
-def record(function: TreeFunction, inputs: Sequence[Aval], samples: Sequence[Tensor]) -> Recording:
+def own_device(device: torch.device) -> jax.Device:
+    """What a program must be compiled for, to be recorded."""
+    with _primary_context(device):
+        return _client(device.index).local_devices()[0]
+
+
+def record(compiler: Compiler, inputs: Sequence[Aval], samples: Sequence[Tensor]) -> Recording:
     """Call it from one thread at a time, and not inside a capture."""
-    device = samples[0].device
+    with _primary_context(samples[0].device) as context:
+        try:
+            # A failure may pass: torch may hold the free memory, or another thread's synchronize break the capture.
+            with contextlib.suppress(RuntimeError):
+                return _record(compiler, inputs, samples, context)
+            torch.cuda.empty_cache()
+            return _record(compiler, inputs, samples, context)
+        except RuntimeError as error:  # From XLA or the driver: most often a step that a capture does not allow.
+            if isinstance(error, torch.OutOfMemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise Unrecordable(str(error).partition("\n")[0]) from error
+
+
+@contextlib.contextmanager
+def _primary_context(device: torch.device) -> Iterator[driver.CUcontext]:
     context = check(driver.cuDevicePrimaryCtxRetain(check(driver.cuDeviceGet(device.index))))
     check(driver.cuCtxPushCurrent(context))
     try:
-        # A failure may pass: torch may hold the free memory, or another thread's synchronize break the capture.
-        with contextlib.suppress(RuntimeError):
-            return _record(function, inputs, samples, context)
-        torch.cuda.empty_cache()
-        return _record(function, inputs, samples, context)
-    except RuntimeError as error:  # From XLA or the driver: most often a step that a capture does not allow.
-        if isinstance(error, torch.OutOfMemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            raise torch.OutOfMemoryError(str(error)) from error
-        raise Unrecordable(str(error).partition("\n")[0]) from error
+        yield context
     finally:
         driver.cuCtxPopCurrent()
 
 
 def _record(
-    function: TreeFunction, inputs: Sequence[Aval], samples: Sequence[Tensor], context: driver.CUcontext
+    compiler: Compiler, inputs: Sequence[Aval], samples: Sequence[Tensor], context: driver.CUcontext
 ) -> Recording:
     device = samples[0].device
-    sharding = jax.sharding.SingleDeviceSharding(_client(device.index).local_devices()[0])
-    marked = jax.jit(
-        lambda *arrays: marker.mark(jax.tree.leaves(function(*arrays))), keep_unused=True, out_shardings=sharding
-    )
-    lowered = marked.lower(*(each.update(sharding=sharding) for each in inputs))
-    executable = lowered.compile({"xla_gpu_enable_command_buffer": ""})
+    sharding, executable = jax.sharding.make_single_device_sharding(own_device(device)), compiler()
     check_program(executable.as_text() or "")
     memory: CStruct = executable.memory_analysis()
     if memory.argument_size_in_bytes > sum(each.size * each.dtype.itemsize for each in inputs):

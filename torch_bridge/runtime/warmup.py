@@ -1,0 +1,68 @@
+"""Compiles ahead for every number of rows."""
+
+import concurrent.futures
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+
+from torch_bridge.runtime import buckets, plans
+from torch_bridge.runtime.executable import Executable
+from torch_bridge.runtime.typing import PyTree
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Result = TypeVar("Result")
+
+_THREADS = 8  # Tracing holds the GIL, and cannot keep more compilers busy.
+
+
+def warm_up(step: Callable[..., Result], /, *args: PyTree, max_rows: int = 8192, **kwargs: PyTree) -> Result:
+    """Returns `step(*args, **kwargs)`, and compiles each op that it runs for every number of rows up to `max_rows`.
+
+    Rows are the tokens of a whole batch. The step needs at least two, and the types and modes of later calls.
+
+    Example:
+        >>> warm_up(model.generate, prompt, max_new_tokens=2, max_rows=2048)
+    """
+    from rich.console import Console  # Slow to import.
+    from rich.progress import Progress
+
+    if not isinstance(max_rows, int) or max_rows < 1:
+        raise RuntimeError(f"max_rows is {max_rows!r}; pass the most tokens that a batch will hold, 1 or more")
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)) as progress:
+        plans.warm_ups.append(compile_ahead := functools.partial(_compile, progress, list(buckets.sizes(max_rows))))
+        plans.has_warmed_up = True
+        plans.plans.clear()  # Or calls that are warm already would go unseen.
+        try:
+            return step(*args, **kwargs)
+        finally:
+            plans.warm_ups.remove(compile_ahead)
+
+
+def _compile(progress: "Progress", sizes: Sequence[int], call: plans.Call) -> None:
+    missing = [shapes for shapes in map(call.with_rows, sizes) if plans.executables.get(call.key(shapes)) is None]
+    if not missing:
+        return
+    task = progress.add_task(f"Compiling {call.program}", total=len(missing))
+    traced = []
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        for shapes in missing:
+            with contextlib.suppress(RuntimeError):  # A size that the op refuses is not used later, either.
+                executable = Executable(call.program, call.tensors, shapes)
+                traced.append((shapes, executable))
+                pool.submit(executable.prepare).add_done_callback(lambda _: progress.advance(task))
+    # Only now, since a compiler that tries out kernels would break a recording.
+    for shapes, executable in traced:
+        samples = list(map(_at_most, call.tensors, shapes))
+        plans.executables.put(call.key(shapes), executable.load(samples))
+    progress.remove_task(task)
+
+
+def _at_most(t: torch.Tensor, shape: buckets.Shape) -> torch.Tensor:
+    return t.detach().view(-1)[: math.prod(shape)]
