@@ -21,21 +21,25 @@ from benchmarks import (
     convergence,
     decode,
     experts,
+    generate,
     matmul,
     memory_bound,
     packed,
     report,
     rotated,
+    shapes,
     training,
 )
 from benchmarks.measurement import Count, Curve, Row, ceilings
 
-# The bridge comes first, since the profiler slows launches ever after.
+# Wall times come first, since the profiler slows launches ever after.
 SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "bridge": bridge.measure,
+    "generate": generate.measure,
     "matmul": matmul.measure,
     "memory": memory_bound.measure,
     "packed": packed.measure,
+    "shapes": shapes.measure,
     "decode": decode.measure,
     "mixture": decode.measure_mixture,
     "experts": experts.measure,

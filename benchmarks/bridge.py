@@ -19,12 +19,14 @@ from benchmarks.memory_bound import SHAPE, rmsquant_inputs
 from jaxq.formats.typing import PyTree
 
 HOST, OTHER_HOST = "bridge, host time", "bridge, host time of other calls"
+LAYER_HOST = "bridge, host time of a packed layer"
 REPLAY, PADDED = "bridge, graph replay", "bridge, padded rows"
 MEMORY, COMPILES = "bridge, memory", "bridge, compiles"
 
 
 def measure() -> Iterator[Row | Count]:
     yield from _host_times()
+    yield from _layers_host_times()
     yield from _memory_growth()
     yield from _changing_rows()
     yield _replay("rmsquant", "2x2048", rmsquant_inputs(2))
@@ -34,9 +36,6 @@ def measure() -> Iterator[Row | Count]:
 
 def _host_times() -> Iterator[Row]:
     x, rmsquant, (a, w) = randn(16, 2048), rmsquant_inputs(2), fp8_operands(16, 2048, 2048)
-    layer = torch_bridge.quantize_model(
-        torch.nn.Sequential(torch.nn.Linear(2048, 2048)).to(x), "fp8", act_format="fp8_row"
-    )[0]
     trained = x.clone().requires_grad_()
     calls: list[tuple[str, str, Callable[[], object]]] = [
         (HOST, "act_qdq", lambda: torch_bridge.act_qdq(x)),
@@ -44,11 +43,19 @@ def _host_times() -> Iterator[Row]:
         (HOST, "rmsquant", lambda: torch_bridge.rmsquant(*rmsquant)),
         (HOST, "linear, FP8 by FP8", lambda: torch_bridge.linear(a, w)),
         (HOST, "linear, bf16 by FP8", lambda: torch_bridge.linear(x, w)),
-        (OTHER_HOST, "QuantizedLinear, two kernels", torch.no_grad()(lambda: layer(x))),
         (OTHER_HOST, "act_qdq, tracked by autograd", lambda: torch_bridge.act_qdq(trained)),
     ]
     for group, work, call in calls:
         yield Row(group, work, _host_time(call), "torch.add", _host_time(lambda: torch.add(x, x)))
+
+
+@torch.no_grad()
+def _layers_host_times() -> Iterator[Row]:
+    x, wide = randn(16, 2048), torch.nn.Linear(2048, 2048, device="cuda", dtype=torch.bfloat16)
+    for format, act_format in (("nvfp4", None), ("fp8_row", "fp8_row")):
+        [layer] = torch_bridge.quantize_model(torch.nn.Sequential(wide), format, act_format=act_format)
+        ours, peer = (_host_time(functools.partial(each, x)) for each in (layer, wide))
+        yield Row(LAYER_HOST, f"{format}, act_format={act_format}", ours, "nn.Linear", peer)
 
 
 def _host_time(call: Callable[[], object], calls: int = 200) -> float:

@@ -12,10 +12,12 @@ from benchmarks import (
     convergence,
     decode,
     experts,
+    generate,
     matmul,
     memory_bound,
     packed,
     rotated,
+    shapes,
     training,
 )
 from benchmarks.convergence import SIZE
@@ -40,6 +42,10 @@ given its scales in its own layout.
 A model's step, and an expert layer, is a CUDA graph on both sides, timed with events so that the gaps between kernels
 count. The layer on `torch._grouped_mm` goes through `torch.compile`, and does not round its activations to FP8. XLA's
 `ragged_dot` multiplies every row by every expert, so it is timed for few tokens only.
+
+The `shapes` suite is timed in CUDA graphs too, casts included. A time is one call's share of a graph of 2 to 12 calls,
+each on its own cold copy of the weight. It draws forty shapes: a projection of a public model, 1 to 8192 rows, a
+format, and bf16 or f16. Set `SEED` to draw others.
 
 Training is one layer's three products with their casts, as one compiled function on each side, with accurate
 accumulation. Losses are in nats per byte on held-out text, from one run of each recipe with the same start and batches:
@@ -128,9 +134,19 @@ TARGETS = {
     packed.PREFILL: Target(_BY_FORMAT, _least_mean_speedup, 0.75),
     packed.TWIN_2: Target(_SPEEDUP, _mean_speedup, 1.25),
     packed.TWIN_4: Target(_SPEEDUP, _mean_speedup, 1.4),
+    shapes.ONE_OR_16: Target(_SPEEDUP, _mean_speedup, 2.7),
+    shapes.SOME: Target(_LEAST, _least_speedup, 1.25),
+    shapes.LARGE: Target(_LEAST, _least_speedup, 0.9),
+    shapes.SMALL: Target(_LEAST, _least_speedup, 0.75),
+    shapes.MXFP4_BY_FP8: Target(_LEAST, _least_speedup, 1.25),
+    shapes.NVFP4_BY_FP8: Target(_LEAST, _least_speedup, 0.85),
+    shapes.GRADIENT: Target(_LEAST, _least_speedup, 0.8),
     decode.FP8: Target(_LEAST, _least_speedup, 1.25),
     decode.FP4: Target(_LEAST, _least_speedup, 1.45),
     decode.MIXTURE: Target(_LEAST, _least_speedup, 1.5),
+    generate.TOKENS: Target(_LEAST, _least_speedup, 1.0),
+    generate.NEW_LENGTH: Target("longest stall, s", _largest, 0.1, is_upper_bound=True),
+    generate.WARM_UP: Target("longest time, s", _largest, 20, is_upper_bound=True),
     experts.FEW: Target(_SPEEDUP, _mean_speedup, 2.6),
     experts.MANY: Target(_LEAST, _least_speedup, 0.8),
     experts.FP8: Target(_LEAST, _least_speedup, 1.3),
@@ -143,6 +159,7 @@ TARGETS = {
     convergence.FP8: Target("largest, over bf16's", _largest, 1.01, is_upper_bound=True),
     convergence.FP4: Target("over that of quantizing afterwards", _largest, 1, is_upper_bound=True),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
+    bridge.LAYER_HOST: Target("longest time over the peer's", _worst_slowdown, 1.2, is_upper_bound=True),
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),
     bridge.MEMORY: Target("largest growth, MB", _largest, 1, is_upper_bound=True),
     bridge.COMPILES: Target("compiles", _largest, 24, is_upper_bound=True),

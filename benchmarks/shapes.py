@@ -1,0 +1,99 @@
+"""Packed products as a model meets them: in a CUDA graph, on cold weights, and at shapes that nobody tuned."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import random
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import Tensor
+
+import jaxq
+import torch_bridge
+from benchmarks.clock import capture, race_graphs
+from benchmarks.measurement import ROUNDS, Row, randn, require
+
+ONE_OR_16, SOME = "in a graph, FP4 weights, 1 and 16 rows", "in a graph, FP4 weights, 32 and 64 rows"
+LARGE, SMALL = "drawn shapes, 8M weights or more", "drawn shapes, smaller weights"
+MXFP4_BY_FP8, NVFP4_BY_FP8 = "MXFP4 weights, FP8 activations", "NVFP4 weights, FP8 activations"
+GRADIENT = "gradient in x"
+
+_WIDTHS = {  # Hidden, of the feed-forward layer, and of the keys.
+    "SmolLM2-135M": (576, 1536, 192),
+    "Llama-3.2-1B": (2048, 8192, 512),
+    "Phi-3-mini": (3072, 8192, 3072),
+    "Qwen2.5-7B": (3584, 18944, 512),
+    "Llama-3-8B": (4096, 14336, 1024),
+    "Qwen3-32B": (5120, 25600, 1024),
+    "Llama-3-70B": (8192, 28672, 1024),
+}
+_NAMED = (4096, 4096), (28672, 4096), (4096, 14336)
+_DRAWN_FORMATS = "fp8_row", "fp8_128x128", "mxfp4", "nvfp4"
+_DRAWS, _MOST_CALLS, _MOST_BYTES = 40, 12, 2**29
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    group: str
+    format: str
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype = torch.bfloat16
+    act_format: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.format} {self.m}x{self.n}x{self.k}, {self.act_format or str(self.dtype).removeprefix('torch.')}"
+
+
+def measure() -> Iterator[Row]:
+    for case in cases(int(os.environ.get("SEED", "0"))):
+        yield Race(case).run()
+
+
+def cases(seed: int) -> Iterator[Case]:
+    for format, (n, k) in itertools.product(("mxfp4", "nvfp4"), _NAMED):
+        yield from (Case(ONE_OR_16 if m <= 16 else SOME, format, m, n, k) for m in (1, 16, 32, 64))
+        yield Case(MXFP4_BY_FP8 if format == "mxfp4" else NVFP4_BY_FP8, format, 4096, n, k, act_format="fp8_row")
+    yield from (Case(GRADIENT, format, 4096, 14336, 4096) for format in _DRAWN_FORMATS)
+    draw = random.Random(seed)
+    for _ in range(_DRAWS):
+        hidden, inner, keys = draw.choice(list(_WIDTHS.values()))
+        n, k = draw.choice([(hidden, hidden), (keys, hidden), (inner, hidden), (hidden, inner)])
+        format, dtype = draw.choice(_DRAWN_FORMATS), draw.choice([torch.bfloat16, torch.float16])
+        yield Case(LARGE if n * k >= 8e6 else SMALL, format, round(2 ** draw.uniform(0, 13)), n, k, dtype)
+
+
+class Race:
+    """Both sides of a case, checked and captured. Each call in a graph has a copy of the weight."""
+
+    def __init__(self, case: Case) -> None:
+        is_gradient = case.group == GRADIENT
+        x = randn(case.m, case.n if is_gradient else case.k).to(case.dtype)
+        q = torch_bridge.quantize(randn(case.n, case.k) / 64, case.format)
+        product = _pulled_back if is_gradient else functools.partial(jaxq.linear, act_format=case.act_format)
+        ours, peer = torch_bridge.wrap(product), torch.matmul if is_gradient else torch.nn.functional.linear
+        rounded = torch_bridge.fake_quantize(x.float(), case.act_format) if case.act_format else x.float()
+        want = peer(rounded, torch_bridge.dequantize(q, torch.float32))
+        require((ours(x, q) - want).norm() <= 3e-3 * want.norm(), str(case))
+
+        self._case, self._x = case, x
+        self._calls = max(2, min(_MOST_CALLS, _MOST_BYTES // (2 * case.n * (case.k + case.m))))
+        self._packed = [jax.tree.map(Tensor.clone, q) for _ in range(self._calls)]
+        self._wide = [torch_bridge.dequantize(q, torch.float32).to(case.dtype) for _ in range(self._calls)]
+        self._graphs = {
+            "ours": capture(lambda: [ours(x, w) for w in self._packed])[0],
+            "peer": capture(lambda: [peer(x, w) for w in self._wide])[0],
+        }
+
+    def run(self) -> Row:
+        ours, peer = (time / self._calls for time in race_graphs(self._graphs, ROUNDS).values())
+        return Row(self._case.group, str(self._case), ours, "torch in 16 bits", peer)
+
+
+def _pulled_back(g: jax.Array, w: jaxq.QArray) -> jax.Array:
+    return jax.vjp(lambda x: jaxq.linear(x, w), jnp.zeros((len(g), w.shape[1]), g.dtype))[1](g)[0]
