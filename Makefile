@@ -16,7 +16,8 @@ demo: .venv/ready
 	.venv/bin/jaxq eval $(MODEL)
 
 test: .venv/ready
-	$(IN_PARALLEL) -m 'not network$(if $(CUDA),, and not slow)' $(APART:%=--ignore=%)
+	$(IN_PARALLEL) -m 'not network and not $(if $(CUDA),large,slow)' $(APART:%=--ignore=%)
+	$(if $(CUDA),.venv/bin/pytest -q -m large tests/ops)
 	.venv/bin/python -m tests.gpu_record $(if $(CUDA),--write)
 
 # The sweeps and training runs that `make test` leaves out on a CPU, to stay under ten minutes on two cores.

@@ -1,5 +1,6 @@
 """The dialects that jaxq only reads, against their publishers' code."""
 
+import inspect
 import json
 
 import numpy as np
@@ -109,6 +110,8 @@ def test_stacked_experts_as_transformers_keeps_and_decodes_them(method, name, tm
 @pytest.mark.parametrize("scale", ["scale", "qscale_weight"])
 def test_deepseek_v4s_and_mistrals_scale_names_as_transformers_reads_them(scale, tmp_path):
     pytest.importorskip("accelerate")
+    if scale not in inspect.getsource(pytest.importorskip("transformers.quantizers.quantizer_finegrained_fp8")):
+        pytest.skip("this transformers does not know the name")
     save_quantized(llama(), tmp_path, "fp8_128x128", dialect="fp8")
     stored = safetensors.torch.load((file := tmp_path / "model.safetensors").read_bytes())
     safetensors.torch.save_file({key.replace("weight_scale_inv", scale): each for key, each in stored.items()}, file)

@@ -74,7 +74,7 @@ def train(model, call, amaxes, device):
     ],
     ids=["recomputed", "reentrant", "compiled"],
 )
-@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")  # TorchDynamo does that.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")  # TorchDynamo does that.
 def test_delayed_scaling_however_it_is_run_and_resumed(way, device):
     plain, first, resumed = (converted("fp8_delayed", device) for _ in range(3))
     want = train(plain, plain, (1, 8, 2), device)
@@ -103,8 +103,10 @@ def pad_from_now_on(monkeypatch):
 
 
 def assert_steps_agree(got, want):
-    """Rows of zeros may change the order of a sum, and no rounding."""
-    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
+    """Rows of zeros may change the order of a sum, and no rounding. FP8 tensor cores keep few bits of a sum."""
+    for each, own in zip(got, want, strict=True):
+        typical = own.square().mean().sqrt().item() if own.is_cuda and own.is_floating_point() else 0
+        torch.testing.assert_close(each, own, rtol=1e-3, atol=1e-3 * max(typical, 1))
 
 
 @pytest.mark.slow
@@ -120,12 +122,12 @@ def test_padded_rows_train_as_their_own_shape(recipe, device, monkeypatch):
     y = model(x)  # Without x's gradient, the weight's comes first.
     x.zero_()
     y.backward(g)
-    assert_steps_agree(model[0].weight.grad, want[2])
+    assert_steps_agree([model[0].weight.grad], [want[2]])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_compiled", [False, True])
-@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_after_a_warm_up_no_length_compiles(is_compiled, device, compiles):
     torch.compiler.reset()
     model = torch.compile(converted("fp8", device), backend="aot_eager", disable=not is_compiled)
@@ -138,7 +140,7 @@ def test_after_a_warm_up_no_length_compiles(is_compiled, device, compiles):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["fp8_delayed", "fp8_block", "nvfp4"])
-@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_one_graph_serves_every_length(recipe, device, monkeypatch):
     pad_from_now_on(monkeypatch)
     torch.compiler.reset()

@@ -1,5 +1,6 @@
 """`jaxq convert` and `jaxq inspect`."""
 
+import functools
 import json
 import os
 import shutil
@@ -246,7 +247,8 @@ def test_bad_paths_and_a_lack_of_memory_get_a_message(jaxq_command, source, tmp_
         for arguments in [("inspect", path), ("convert", source, path, "--format", "fp8")]:
             status, _, errors = jaxq_command(*arguments)
             assert (status, message in errors) == (2, True)
-    for allocate in (np.empty, jax.numpy.zeros):
+    # A GPU's compiler would refuse this size before anything is allocated.
+    for allocate in (np.empty, functools.partial(jax.numpy.zeros, device=jax.devices("cpu")[0])):
         monkeypatch.setattr(jaxq.Checkpoint, "dense", lambda *_, allocate=allocate: np.asarray(allocate(2**58, "u1")))
         status, _, errors = jaxq_command("convert", source, tmp_path / "out", "--format", "fp8")
         assert (status, "out of memory" in errors, (tmp_path / "out").exists()) == (2, True, False)

@@ -159,8 +159,9 @@ def test_parts_that_no_longer_fit_are_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_offsets_do_not_wrap_in_arrays_of_5_and_3_gib():
-    for rows in (5 * 2**16, 3 * 2**16):  # In one test, so that no two workers take this memory.
+    for rows in (5 * 2**16, 3 * 2**16):
         q, total, products = last_row_through_kernels(rows)
         assert np.asarray(q).astype(F32).tolist() == [384] * 2**14
         assert total == 3 * 2**14
