@@ -25,7 +25,7 @@ from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import Primitives
 
-_E8M0_NAN = 255
+E8M0_NAN = 255
 _SMALLEST_E4M3 = 2.0**-9
 
 
@@ -64,13 +64,13 @@ def e8m0_scale(amax: jax.Array, format: Format) -> jax.Array:
         "even": 1 << (FRACTION_BITS - 1 - ELEMENTS[format.element].fraction_bits),
     }
     byte = ((_floored(amax, format) + increments[format.rule]) >> FRACTION_BITS) - ((top >> FRACTION_BITS) - BIAS)
-    return jnp.where(amax < INFINITY, jnp.maximum(byte, 0), _E8M0_NAN).astype(jnp.uint8)
+    return jnp.where(amax < INFINITY, jnp.maximum(byte, 0), E8M0_NAN).astype(jnp.uint8)
 
 
 def e8m0_reciprocal(scale: jax.Array) -> jax.Array:
     """For scales from `e8m0_scale`, which never reach 2**127."""
     byte = scale.astype(jnp.int32)
-    return nan_unless(byte != _E8M0_NAN, from_bits((2 * BIAS - byte) << FRACTION_BITS))
+    return nan_unless(byte != E8M0_NAN, from_bits((2 * BIAS - byte) << FRACTION_BITS))
 
 
 def e4m3_scale(
@@ -93,7 +93,7 @@ def multiplier(scale: jax.Array, global_scale: jax.Array | None, format: Format,
     """`scale * global_scale` as f32, and NaN where that is not finite."""
     if format.scale_dtype == E8M0:
         byte = lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32)
-        return from_bits(jnp.where(byte == _E8M0_NAN, NAN, jnp.maximum(byte << FRACTION_BITS, bits_of(2.0**-BIAS))))
+        return from_bits(jnp.where(byte == E8M0_NAN, NAN, jnp.maximum(byte << FRACTION_BITS, bits_of(2.0**-BIAS))))
     value = primitives.widen(scale)
     return infinity_to_nan(value if global_scale is None else primitives.multiply(value, global_scale))
 

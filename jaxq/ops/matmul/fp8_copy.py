@@ -11,6 +11,7 @@ from jaxq.formats.dtypes import E2M1, E4M3, E8M0, largest
 from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.format import FORMATS
 from jaxq.formats.qarray import Operand, QArray
+from jaxq.formats.scales import E8M0_NAN
 from jaxq.ops.matmul import reference
 from jaxq.ops.matmul.rebasing import rebased
 from jaxq.ops.quantize.reference import dequantize, parts
@@ -18,7 +19,7 @@ from jaxq.runtime.dispatch import Target
 
 LEAST_ROWS = 1024
 _HEADROOM = int(math.log2(largest(E4M3) / ELEMENTS[E2M1].largest))
-_CODES_PER_WORD, _WITHOUT_SIGNS, _NAN_SCALE = 8, 0x77777777, 255
+_CODES_PER_WORD, _WITHOUT_SIGNS = 8, 0x77777777
 
 
 def for_many_rows(target: Target, x: Operand, w: Operand) -> Operand:
@@ -43,4 +44,4 @@ def _scales_that_matter(w: QArray) -> jax.Array:
     assert width
     words = lax.bitcast_convert_type(codes.reshape(len(codes), -1, _CODES_PER_WORD // 2), jnp.int32)
     has_values = blocks.split(words & _WITHOUT_SIGNS, (height, width // _CODES_PER_WORD)).any(blocks.WITHIN_BLOCK)
-    return jnp.where(has_values | (block_scales == _NAN_SCALE), block_scales, jnp.uint8(0))
+    return jnp.where(has_values | (block_scales == E8M0_NAN), block_scales, jnp.uint8(0))

@@ -61,8 +61,12 @@ def _single(x: Operand, w: Operand, bias: jax.Array | None, *, out_dtype: np.dty
     bias = None if bias is None else jnp.expand_dims(widen(bias), leading)
     # On a CPU, XLA lacks a bf16 dot for some layouts.
     sums = lax.platform_dependent(x_values, w_values, cpu=lambda x, w: dot(widen(x), widen(w)), default=dot)
-    # Without the barrier, XLA would hand a consumer that widens the result its unrounded value.
-    return lax.optimization_barrier(epilogue(sums, scale, bias, out_dtype))
+    return epilogue_in_xla(sums, scale, bias, out_dtype)
+
+
+def epilogue_in_xla(sums: jax.Array, scale: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    """Without the barrier, XLA would hand a consumer that widens the result its unrounded value."""
+    return lax.optimization_barrier(epilogue(sums, scale, bias, dtype))
 
 
 def scales_after_sum(operand: Operand) -> bool:

@@ -6,7 +6,6 @@ import numpy as np
 from jax import lax
 
 from jaxq.formats.dtypes import E4M3, E8M0, F32
-from jaxq.formats.epilogue import epilogue
 from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.ops.matmul import reference
@@ -24,9 +23,8 @@ def linear(
     along_k, scales = (((1,), (1,)), ((), ())), {"lhs_scale": x_scales, "rhs_scale": w_scales}
     sums = lax.scaled_dot(x_codes, w_codes, **scales, dimension_numbers=along_k, preferred_element_type=F32)
     scale = jnp.float32(1) if x.global_scale is None or w.global_scale is None else x.global_scale * w.global_scale
-    y = epilogue(sums, scale, None if bias is None else widen(bias)[None], out_dtype)
-    # Without the barrier, XLA would hand a consumer that widens the result its unrounded value.
-    return lax.optimization_barrier(y.reshape(reference.result_shape(x, w, None)))
+    y = reference.epilogue_in_xla(sums, scale, None if bias is None else widen(bias)[None], out_dtype)
+    return y.reshape(reference.result_shape(x, w, None))
 
 
 def cannot_run(

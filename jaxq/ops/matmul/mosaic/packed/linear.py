@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxq.formats.dtypes import BF16, F16, F32, FP8_DTYPES
 from jaxq.formats.epilogue import epilogue
@@ -27,7 +26,7 @@ from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop
 from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS, MmaMainloop
 from jaxq.ops.matmul.mosaic.packed.wgmma import WgmmaMainloop
 from jaxq.ops.matmul.product import Product
-from jaxq.ops.matmul.reference import result_shape
+from jaxq.ops.matmul.reference import epilogue_in_xla, result_shape
 from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import round_up
@@ -118,8 +117,7 @@ def _joined(sums: jax.Array, product: Product, out_dtype: np.dtype) -> jax.Array
     x_scales, w_scales, bias = product.x.row_scales, product.w.row_scales, product.bias
     scale = jnp.float32(1) if x_scales is None else x_scales.reshape(-1, 1, 1)
     scale = scale if w_scales is None else scale * w_scales[None]
-    # Without the barrier, XLA would hand a consumer that widens the result its unrounded value.
-    return lax.optimization_barrier(epilogue(total, scale, None if bias is None else widen(bias)[None], out_dtype))
+    return epilogue_in_xla(total, scale, None if bias is None else widen(bias)[None], out_dtype)
 
 
 def _are_fp8_blocks(x: Operand, w: QArray) -> bool:
