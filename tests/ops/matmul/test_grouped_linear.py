@@ -121,6 +121,7 @@ def test_sizes_that_do_not_fit():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize("experts", [33, 65])
 @pytest.mark.parametrize("backend", ["triton", "mosaic"])
 def test_a_bank_of_several_gibibytes(experts, backend):

@@ -150,8 +150,8 @@ def test_a_long_sum_in_parts(shape, name, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_a_weight_of_several_gibibytes():
-    """One test, since each worker that ran a part of it would keep that much of the GPU."""
     (_, first), (_, last), x = (
         operands(1, 64, 8192, w_format="nvfp4"),
         operands(64, 64, 8192, w_format="nvfp4"),
