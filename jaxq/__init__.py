@@ -20,7 +20,7 @@ from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.formats.sharding import shard, shardings_of
 from jaxq.ops.deepseek import MarkovCache, act_qdq, markov_cache, markov_logits, moe_combine, swiglu_qdq
 from jaxq.ops.experts import Experts, ExpertVariant, get_variant, moe, moe_slots, route
-from jaxq.ops.matmul import batched_linear, grouped_linear, linear
+from jaxq.ops.matmul import batched_linear, grouped_linear, linear, swiglu_linear
 from jaxq.ops.quantize import amax, dequantize, fake_quantize, lossless_twin, quantize
 from jaxq.ops.rotated import dequantize_rotated, quantize_rotated, rmsquant, rotated_linear
 from jaxq.plan.architectures import NOT_QUANTIZED
@@ -99,6 +99,7 @@ __all__ = [
     "shard",
     "shardings_of",
     "split_packed",
+    "swiglu_linear",
     "swiglu_qdq",
     "swizzle_scales",
     "tile",

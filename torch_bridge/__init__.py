@@ -42,6 +42,7 @@ from torch_bridge.ops import (
     rotated_linear,
     rotation,
     route,
+    swiglu_linear,
     swiglu_qdq,
 )
 from torch_bridge.runtime.executable import SlowPathWarning
@@ -88,6 +89,7 @@ __all__ = [
     "rotated_linear",
     "rotation",
     "route",
+    "swiglu_linear",
     "swiglu_qdq",
     "to_jax",
     "to_torch",

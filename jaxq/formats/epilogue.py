@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxq.formats.dtypes import FP8_DTYPES, largest
 
@@ -14,3 +15,7 @@ def epilogue(sums: jax.Array, scale: jax.Array, bias: jax.Array | None, dtype: n
         top = largest(dtype)
         y = jnp.where(jnp.abs(y) < jnp.inf, jnp.clip(y, -top, top), jnp.nan)
     return y.astype(dtype)
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return gate * lax.logistic(gate) * up

@@ -58,6 +58,18 @@ def test_a_seed_repeats_stochastic_rounding(device):
     assert not torch.equal(first, other)
 
 
+def test_a_fused_feed_forward_layer_and_its_gradient(device):
+    x, (gate_up, down) = randn(3, 64, device=device), (randn(n, 64, device=device, seed=n) / 8 for n in (128, 64))
+    packed = [torch_bridge.quantize(w, "nvfp4") for w in (gate_up, down)]
+    ours, plain = x.clone().requires_grad_(), x.float().requires_grad_()
+    got = torch_bridge.linear(torch_bridge.swiglu_linear(ours, packed[0]), packed[1], residual=ours)
+    gate_up, down = (torch_bridge.dequantize(w, torch.float32) for w in packed)
+    gate, up = (plain @ gate_up.T).chunk(2, -1)
+    want = plain + (torch.nn.functional.silu(gate) * up) @ down.T
+    (got.sum() + want.sum()).backward()
+    torch.testing.assert_close((got.float(), ours.grad.float()), (want, plain.grad), atol=0.03, rtol=0.02)
+
+
 def test_linear_and_its_gradients(device):
     x = randn(2, 5, 128, device=device, dtype=torch.float32).requires_grad_()
     bias = randn(16, device=device, dtype=torch.float32).requires_grad_()

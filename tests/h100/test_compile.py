@@ -84,6 +84,7 @@ def test_rotated_products_use_the_int8_cores(rows, backend):
         ((4099, 4100, 1030), "fp8_row", F32),
         ((512, 4096, 4096), "fp8_row", BF16),
         ((70, 144, 256), "fp8_row", BF16),
+        ((3000, 1536, 576), "fp8_row", BF16),
         ((64, 24576, 1536), "fp8", BF16),
         ((1, 7168, 2048), "fp8_row", F16),
     ],
@@ -136,6 +137,21 @@ def test_the_gradient_in_x_widens_no_weight(name, rows):
     assert not re.search(r"(bf16|f16|f32)\[(1,)?14336,2048\]", compiled.hlo)
 
 
+@pytest.mark.parametrize(
+    ("rows", "name", "act_format"),
+    [(1, "nvfp4", None), (4096, "mxfp4", None), (3, "fp8_row", "fp8_row"), (12, "nvfp4", "fp8")],
+)
+def test_a_feed_forward_layer_is_two_kernels(rows, name, act_format):
+    def layer(x, gate_up, down):
+        hidden = jaxq.swiglu_linear(x, gate_up, act_format=act_format)
+        return jaxq.linear(hidden, down, act_format=act_format, residual=x)
+
+    x = jax.ShapeDtypeStruct((rows, 1024), BF16)
+    compiled = compile_for_h100(layer, x, quantized((2048, 1024), name), quantized((1024, 1024), name))
+    assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes
+    assert re.findall(r" (custom-call|fusion|copy)\(", compiled.hlo) == ["custom-call"] * 2
+
+
 @pytest.mark.parametrize("act_format", [None, "fp8_row"])
 def test_a_kernel_that_starts_early_loads_nothing_as_constant(act_format):
     x, w = jax.ShapeDtypeStruct((8, 4096), BF16), quantized((4096, 4096), "fp8_row")
@@ -149,6 +165,13 @@ def test_block_scaled_products_use_fp8_wgmma(rows):
     assert ".f32.e4m3.e4m3" in kernels(
         jaxq.linear, quantized((rows, 7168), "fp8_1x128"), quantized((4096, 7168), "fp8_128x128")
     )
+
+
+def test_a_grouped_product_makes_no_second_pass_over_its_result():
+    operands = quantized((32768, 2048), "fp8_1x128"), quantized((8, 7168, 2048), "fp8_128x128")
+    compiled = compile_for_h100(jaxq.grouped_linear, *operands, jax.ShapeDtypeStruct((8,), "int32"))
+    assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes
+    assert not re.search(r"\[32768,\S+ (fusion|copy)\(", compiled.hlo)
 
 
 def test_xla_deletes_a_plain_round_trip():

@@ -89,6 +89,23 @@ def test_packed_products(act_format, name, m, n, backend):
     assert_near(results(jaxq.linear, backend, x, weight((n, 576), name), normal(n), out_dtype=F32))
 
 
+@pytest.mark.parametrize("fast_accum", [False, True])
+@pytest.mark.parametrize("m", [1, 48, 3000])
+def test_fp8_products_whose_last_stage_is_half_full(m, fast_accum):
+    operands = weight((m, 576), "fp8_row", 0), weight((1536, 576), "fp8_row")
+    assert_near(results(jaxq.linear, "mosaic", *operands, fast_accum=fast_accum, out_dtype=F32))
+
+
+@pytest.mark.parametrize("act_format", [None, "fp8_row"])
+@pytest.mark.parametrize("m", [3, 11, 67])
+def test_fused_products(m, act_format):
+    def layer(x, gate_up, down, **options):
+        return jaxq.linear(jaxq.swiglu_linear(x, gate_up, **options), down, residual=x, **options)
+
+    operands = normal((m, 576)) / 16, weight((384, 576), "nvfp4"), weight((576, 192), "fp8_row")
+    assert_near(results(layer, "mosaic", *operands, act_format=act_format), 0.03)
+
+
 @both_backends
 @pytest.mark.parametrize(("m", "n"), [(1, 1), (29, 1001), (67, 132), (1031, 4228)])
 def test_rotated_products(m, n, backend):

@@ -45,6 +45,7 @@ OPS = {
     "unswizzle_scales": (lambda scales: jaxq.unswizzle_scales(scales, 8, 4), np.resize(SCALES, (3, 512))),
     "linear": (jaxq.linear, packed(X, "fp8_row"), packed(W, "fp8"), BIAS),
     "packed linear": (jaxq.linear, X, packed(W, "nvfp4")),
+    "swiglu_linear": (jaxq.swiglu_linear, X, packed(W, "nvfp4"), BIAS),
     "batched_linear": (jaxq.batched_linear, X.reshape(4, 2, 64), packed(STACK, "mxfp8")),
     "grouped_linear": (jaxq.grouped_linear, X, packed(STACK, "mxfp8"), np.int32([3, 5])),
     "route": (functools.partial(jaxq.route, top_k=2), X, W, BIAS),

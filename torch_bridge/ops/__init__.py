@@ -2,7 +2,7 @@
 
 from torch_bridge.ops.deepseek import act_qdq, markov_cache, markov_logits, moe_combine, swiglu_qdq
 from torch_bridge.ops.experts import moe, moe_slots, route
-from torch_bridge.ops.matmul import batched_linear, grouped_linear, linear
+from torch_bridge.ops.matmul import batched_linear, grouped_linear, linear, swiglu_linear
 from torch_bridge.ops.quantizers import amax, dequantize, fake_quantize, from_parts, lossless_twin, quantize
 from torch_bridge.ops.rotated import dequantize_rotated, quantize_rotated, rmsquant, rotated_linear, rotation
 
@@ -28,5 +28,6 @@ __all__ = [
     "rotated_linear",
     "rotation",
     "route",
+    "swiglu_linear",
     "swiglu_qdq",
 ]

@@ -8,6 +8,12 @@ from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.wrapper import define_op
 
 _linear = define_op("linear", jaxq.linear, row_arguments=1)
+_residual_linear = define_op(
+    "residual_linear",
+    lambda x, residual, *others, **options: jaxq.linear(x, *others, residual=residual, **options),
+    row_arguments=2,
+)
+_swiglu_linear = define_op("swiglu_linear", jaxq.swiglu_linear, row_arguments=1)
 _batched_linear = define_op("batched_linear", jaxq.batched_linear, row_arguments=1, row_rank=2)
 _grouped_linear = define_op("grouped_linear", jaxq.grouped_linear, row_arguments=1)
 
@@ -19,17 +25,39 @@ def linear(
     *,
     act_format: Format | None = None,
     act_scale: Scale = None,
+    residual: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor:
     """`jaxq.linear`. Under autocast, floating-point arguments are cast as `torch.nn.functional.linear`'s are."""
-    return _linear(
-        *under_autocast(x, w, bias),
+    op, rows = (_linear, (x,)) if residual is None else (_residual_linear, (x, residual))
+    return op(
+        *under_autocast(*rows, w, bias),
         act_format=act_format,
         act_scale=act_scale,
         out_dtype=out_dtype,
         fast_accum=fast_accum,
+        backend=backend,
+    )
+
+
+def swiglu_linear(
+    x: torch.Tensor | QTensor,
+    gate_up: torch.Tensor | QTensor,
+    bias: torch.Tensor | None = None,
+    *,
+    act_format: Format | None = None,
+    act_scale: Scale = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """`jaxq.swiglu_linear`, under autocast as `linear` is."""
+    return _swiglu_linear(
+        *under_autocast(x, gate_up, bias),
+        act_format=act_format,
+        act_scale=act_scale,
+        out_dtype=out_dtype,
         backend=backend,
     )
 

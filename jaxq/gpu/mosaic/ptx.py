@@ -15,6 +15,7 @@ from jax import Ref
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.dtypes import BF16, E4M3, E5M2, F16, F32
+from jaxq.gpu.primitives import in_ptx
 from jaxq.runtime import private_jax
 from jaxq.runtime.private_jax import Lowered, Register
 
@@ -63,6 +64,16 @@ def scalar(code: str, dtype: np.dtype = I32, **arguments: jax.Array | Ref) -> ja
     return run(code, {"result": jax.ShapeDtypeStruct((), dtype)}, **arguments)[0]
 
 
+def elementwise(code: str, *arguments: jax.Array) -> jax.Array:
+    """On f32 fragments of one size. `$0` is the result, and the arguments follow."""
+    named = {f"operand{number}": _as_fragment(each) for number, each in enumerate(arguments, 1)}
+    lines = [re.sub(r"\$(\d)", rf"$operand\1[{index}]", code) for index in range(arguments[0].size // THREADS)]
+    return run("\n".join(lines), {"operand0": arguments[0]}, **named)[0]
+
+
+PRIMITIVES = in_ptx(elementwise)
+
+
 def vector_of(registers: Iterable[str]) -> str:
     return "{" + ", ".join(registers) + "}"
 
@@ -78,7 +89,7 @@ def fragment_like(count: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
 
 
 def zeros(count: int, dtype: np.dtype = F32) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros(count * THREADS, dtype), _type((count * THREADS,), dtype).layout)
+    return _as_fragment(jnp.zeros(count * THREADS, dtype))
 
 
 def take(sources: Sequence[jax.Array], indices: Sequence[int], run: int = 1) -> jax.Array:
@@ -137,6 +148,11 @@ def shared_address(smem: Ref, transforms: tuple[plgpu.Transform, ...] = ()) -> j
 def _type(shape: tuple[int, ...], dtype: np.dtype, run: int = 1) -> plgpu.ShapeDtypeStruct:
     layout = plgpu.Layout.WG_STRIDED(shape, vec_size=run) if shape else plgpu.Layout.WG_SPLAT(())
     return plgpu.ShapeDtypeStruct(shape, dtype, layout)
+
+
+def _as_fragment(vector: jax.Array) -> jax.Array:
+    """A constant would otherwise stay a single register."""
+    return plgpu.layout_cast(vector, _type(vector.shape, vector.dtype).layout)
 
 
 def _keys(name: str, shape: tuple[int, ...]) -> list[str]:

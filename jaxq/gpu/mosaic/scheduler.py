@@ -107,3 +107,13 @@ class SplitKScheduler(TileScheduler):
 
     def _locate(self, index: jax.Array) -> WorkTile:
         return super()._locate(index)._replace(matrix=jnp.int32(0))
+
+
+class PairScheduler(TileScheduler):
+    """For a single product with two matrices. A CTA computes each of its tiles with the first, and then the second."""
+
+    def turns(self) -> jax.Array:
+        return 2 * super().turns()
+
+    def work(self, turn: jax.Array) -> WorkTile:
+        return super().work(turn >> 1)._replace(matrix=turn & 1)

@@ -28,8 +28,12 @@ def launch(
     device: Device,
     warps: int = 4,
     stages: int = 1,
+    in_place: bool = False,
 ) -> list[jax.Array]:
-    """Runs `kernel(*input_refs, *output_refs)`. An input of None reaches it as None."""
+    """Runs `kernel(*input_refs, *output_refs)`. An input of None reaches it as None.
+
+    With `in_place`, the first output starts as the first input.
+    """
     arrays = [None if entry is None else entry[0] for entry in inputs]
     results = [result for result, _ in outputs]
     pallas_call = pl.pallas_call(
@@ -38,6 +42,7 @@ def launch(
         grid=grid,
         in_specs=[None if entry is None else entry[1] for entry in inputs],
         out_specs=[spec for _, spec in outputs],
+        input_output_aliases={0: 0} if in_place else {},
         compiler_params=plgpu.CompilerParams(num_warps=warps, num_stages=stages),
         interpret=device.interprets,
         name=f"jaxq_{name}",

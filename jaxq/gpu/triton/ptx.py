@@ -1,13 +1,15 @@
-"""The tile primitives as NVIDIA instructions. They give the portable primitives' bits."""
+"""PTX inside a Triton kernel."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import triton as plgpu
 
-from jaxq.formats.bits import BIAS, FRACTION_BITS, bits_of, from_bits, to_bits
 from jaxq.formats.dtypes import BF16, E2M1, F32, FP8_DTYPES, largest
 from jaxq.formats.primitives import PORTABLE, Primitives
+from jaxq.gpu.primitives import clip, in_ptx
 from jaxq.runtime.device import Device
 
 
@@ -27,41 +29,9 @@ def on_registers(code: str, dtype: np.dtype, *args: jax.Array) -> jax.Array:
     )[0]
 
 
-def _clip(x: jax.Array, bound: float) -> jax.Array:
-    """To [-bound, bound] in one instruction, keeping NaN."""
-    return _asm(f"min.NaN.xorsign.abs.f32 $0, $1, 0f{bits_of(bound):08X};", x)
-
-
 def _narrow(x: jax.Array, dtype: np.dtype) -> jax.Array:
     # Triton's casts to FP8 saturate by themselves.
-    return (x if dtype in FP8_DTYPES else _clip(x, largest(dtype))).astype(dtype)
-
-
-def _divide_by_scale(x: jax.Array, scale: jax.Array, *, bounded: bool) -> jax.Array:
-    """The fast path of `div.rn.f32`, with the reciprocal taken once for each scale and not for each value."""
-    # With the divisor near 1 and the dividend bounded, no step overflows and the residual is exact.
-    exponent = jnp.clip(to_bits(scale) >> FRACTION_BITS, 1, 2 * BIAS - 1)
-    unit = from_bits((2 * BIAS - exponent) << FRACTION_BITS)
-    dividend, divisor = _clip(x * unit, 2.0**40) if bounded else x * unit, scale * unit
-    reciprocal = _asm(
-        """{ .reg .f32 r, e;
-        rcp.approx.ftz.f32 r, $1; neg.f32 e, $1; fma.rn.f32 e, e, r, 1.0; fma.rn.f32 $0, r, e, r; }""",
-        divisor,
-    )
-    # The residual is negated last, which keeps the sign of a zero.
-    return _asm(
-        """{ .reg .f32 q, e;
-        mul.rn.f32 q, $1, $3; neg.f32 e, $1; fma.rn.f32 e, q, $2, e; neg.f32 e, e; fma.rn.f32 $0, e, $3, q; }""",
-        dividend,
-        divisor,
-        reciprocal,
-    )
-
-
-def _line_of_magnitude(x: jax.Array, slope: float, offset: float) -> jax.Array:
-    """One instruction, which Triton would not fuse."""
-    constants = f"0f{bits_of(slope):08X}, 0f{bits_of(offset):08X}"
-    return _asm(f"{{ .reg .f32 size; abs.f32 size, $1; fma.rn.f32 $0, size, {constants}; }}", x)
+    return (x if dtype in FP8_DTYPES else clip(_asm, x, largest(dtype))).astype(dtype)
 
 
 def _decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
@@ -90,14 +60,7 @@ def exact_product(x: jax.Array, y: jax.Array) -> list[jax.Array]:
 
 NIBBLE_DECODERS = {E2M1: _decode_e2m1}  # Faster than the element's own `decode`.
 
-PTX = Primitives(
-    widen=lambda x: x.astype(F32),
-    narrow=_narrow,
-    multiply=jnp.multiply,
-    divide=lambda x, y: _asm("div.rn.f32 $0, $1, $2;", x, y),
-    divide_by_scale=_divide_by_scale,
-    line_of_magnitude=_line_of_magnitude,
-)
+PTX = dataclasses.replace(in_ptx(_asm), widen=lambda x: x.astype(F32), narrow=_narrow)
 
 
 def primitives_for(device: Device) -> Primitives:

@@ -1,5 +1,6 @@
 """The products' public functions."""
 
+import dataclasses
 import functools
 
 import jax
@@ -13,13 +14,15 @@ from jaxq.formats.epilogue import epilogue
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.ops.matmul import fp8_copy, reference
+from jaxq.ops.matmul.fusion import fused
 from jaxq.ops.matmul.gradient import multiply_for, smooth_linear
+from jaxq.ops.matmul.reference import Fusion
 from jaxq.ops.quantize.api import quantize_on
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
 from jaxq.runtime.groups import Groups
-from jaxq.runtime.partitioning import Axes, over_shards
+from jaxq.runtime.partitioning import Axes, is_on_a_mesh, over_shards
 
 
 def linear(
@@ -29,6 +32,7 @@ def linear(
     *,
     act_format: str | Format | None = None,
     act_scale: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     fast_accum: bool = False,
     backend: str | None = None,
@@ -41,25 +45,83 @@ def linear(
         bias: [N].
         act_format: Quantizes x on the way in, with a straight-through gradient.
         act_scale: A fixed scale for that, as `quantize` takes it.
+        residual: Is added to the rounded result, whose shape and type it must have.
         out_dtype: f32, f16, bf16, E4M3 or E5M2; FP8 saturates. By default x's type, or bf16 for a QArray.
         fast_accum: Lets Hopper's FP8 tensor cores keep the whole sum, in about 14 bits, and not add it into
             f32 every 128 of K.
         backend: "xla", "triton", "mosaic" or "scaled_dot"; by default the fastest.
     """
+    x, w, bias, fusion = _operands(x, w, bias, act_format, act_scale)
+    out_dtype = arguments.out_dtype_for(out_dtype, x, WIDE_DTYPES + FP8_DTYPES * (residual is None))
+    if residual is not None:
+        residual = arguments.array("residual", residual, [out_dtype])
+        arguments.shaped("residual", residual, (*x.shape[:-1], w.shape[0]), "the result's")
+        fusion = dataclasses.replace(fusion, residual=residual)
+    return _fused_linear(target_for("linear", backend, x, w), out_dtype, bool(fast_accum), x, w, bias, fusion)
+
+
+def swiglu_linear(
+    x: ArrayLike | QArray,
+    gate_up: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    *,
+    act_format: str | Format | None = None,
+    act_scale: ArrayLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`silu(gate) * up`, where these are the halves of `linear(x, gate_up, bias)`. It is in f32, and rounded once more.
+
+    Args:
+        x: [..., K], floating point or quantized.
+        gate_up: [2 * N, K]: the gate's rows, and then up's.
+        bias: [2 * N].
+        act_format: Quantizes x on the way in, with a straight-through gradient.
+        act_scale: A fixed scale for that, as `quantize` takes it.
+        out_dtype: f32, f16 or bf16. By default x's type, or bf16 for a QArray.
+        backend: As for `linear`.
+    """
+    x, w, bias, fusion = _operands(x, gate_up, bias, act_format, act_scale)
+    if w.shape[0] % 2:
+        raise ValueError(f"gate_up has shape {w.shape}, but must have the gate's rows and then as many of up's")
+    fusion, out_dtype = dataclasses.replace(fusion, is_gated=True), arguments.out_dtype_for(out_dtype, x)
+    return _fused_linear(target_for("swiglu_linear", backend, x, w), out_dtype, False, x, w, bias, fusion)
+
+
+def _operands(
+    x: ArrayLike | QArray,
+    w: ArrayLike | QArray,
+    bias: ArrayLike | None,
+    act_format: str | Format | None,
+    act_scale: ArrayLike | None,
+) -> tuple[Operand, Operand, jax.Array | None, Fusion]:
     x, w = arguments.operand("x", x), arguments.operand("w", w)
     arguments.weight_for(x, w)
     bias = arguments.bias_for(bias, w)
-    if act_format is not None:
-        if isinstance(x, QArray):
-            raise TypeError(f"x is already quantized to {x.format.name}; leave act_format out")
-        act_format = get_format(act_format)
-        x, act_scale = arguments.quantizable(x, act_format), arguments.scale("act_scale", act_scale, act_format)
-    elif act_scale is not None:
-        raise ValueError("act_scale is the scale for act_format; pass act_format too")
-    out_dtype = arguments.out_dtype_for(out_dtype, x, WIDE_DTYPES + FP8_DTYPES)
-    return linear_on(
-        target_for("linear", backend, x, w), act_format, out_dtype, bool(fast_accum), x, w, bias, act_scale
-    )
+    if act_format is None:
+        if act_scale is not None:
+            raise ValueError("act_scale is the scale for act_format; pass act_format too")
+        return x, w, bias, Fusion()
+    if isinstance(x, QArray):
+        raise TypeError(f"x is already quantized to {x.format.name}; leave act_format out")
+    format = get_format(act_format)
+    return arguments.quantizable(x, format), w, bias, Fusion(format, arguments.scale("act_scale", act_scale, format))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _fused_linear(
+    target: Target,
+    out_dtype: np.dtype,
+    fast_accum: bool,
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    fusion: Fusion,
+) -> jax.Array:
+    def step_by_step(x: Operand, w: Operand, bias: jax.Array | None, fusion: Fusion) -> jax.Array:
+        return fusion.join(linear_on(target, fusion.act_format, out_dtype, fast_accum, x, w, bias, fusion.act_scale))
+
+    return fused(step_by_step, target, out_dtype, fast_accum)(x, w, bias, fusion)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -200,5 +262,9 @@ def _grouped_linear(
 ) -> jax.Array:
     groups = Groups.of(sizes, x.shape[0])
     y = linear_on(target, act_format, out_dtype, False, x, w, bias, None, groups)
-    has_expert = jnp.arange(len(y), dtype=jnp.int32)[:, None] < groups.tiles[2].max(initial=0)
-    return jnp.where(has_expert, y, jnp.zeros_like(y))
+    end = groups.tiles[2].max(initial=0)
+    cleared = reference.clear_rows(y, end)
+    if is_on_a_mesh(y):
+        return cleared
+    in_place = target.beside_a_product("clear_rows").run(reference.clear_rows, lax.stop_gradient(y), end)
+    return straight_through(in_place, cleared)

@@ -22,15 +22,18 @@ _HEADROOM = int(math.log2(largest(E4M3) / ELEMENTS[E2M1].largest))
 _CODES_PER_WORD, _WITHOUT_SIGNS = 8, 0x77777777
 
 
+def is_faster(target: Target, x: Operand, w: Operand) -> bool:
+    return (
+        (isinstance(x, QArray) and reference.scales_after_sum(x) and x.format.element == E4M3)
+        and (isinstance(w, QArray) and (w.format.element, w.format.scale_dtype, w.ndim) == (E2M1, E8M0, 2))
+        and math.prod(x.shape[:-1]) >= LEAST_ROWS
+        and target.backend_for(reference.linear, x, w, None, None, out_dtype=x.dtype, fast_accum=False) == "mosaic"
+    )
+
+
 def for_many_rows(target: Target, x: Operand, w: Operand) -> Operand:
     """The copy, where it is faster; else w. It is exact for block scales within 2**14 of their row's largest."""
-    if not (isinstance(x, QArray) and reference.scales_after_sum(x) and x.format.element == E4M3):
-        return w
-    if not (isinstance(w, QArray) and (w.format.element, w.format.scale_dtype, w.ndim) == (E2M1, E8M0, 2)):
-        return w
-    if math.prod(x.shape[:-1]) < LEAST_ROWS:
-        return w
-    if target.backend_for(reference.linear, x, w, None, None, out_dtype=x.dtype, fast_accum=False) != "mosaic":
+    if not (isinstance(w, QArray) and is_faster(target, x, w)):
         return w
     block_scales, row_scales = rebased(_scales_that_matter(w), _HEADROOM, w.format.block[0] or 1, w.shape[0])
     others = target.beside_a_product("dequantize")

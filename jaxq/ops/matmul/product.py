@@ -11,7 +11,7 @@ from jaxq.formats.codebook import Codebook
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.typing import Memory
-from jaxq.ops.matmul.reference import scales_after_sum
+from jaxq.ops.matmul.reference import Fusion, scales_after_sum
 from jaxq.ops.quantize.reference import parts
 from jaxq.runtime.groups import Groups
 
@@ -72,6 +72,7 @@ class Product:
         bias: None, or [matrices, n].
         groups: None, or which rows each expert has.
         batch: The number of members.
+        fusion: For a single product. If it is gated, w has a matrix for the gate and one for up.
     """
 
     x: Side
@@ -79,6 +80,7 @@ class Product:
     bias: Memory
     groups: Groups | None
     batch: int = dataclasses.field(metadata={"static": True})
+    fusion: Fusion = dataclasses.field(default_factory=Fusion)
 
     @classmethod
     def of(cls, x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None) -> Self:
@@ -92,9 +94,10 @@ class Product:
         named = {"row_scale": self.x.row_scales, "column_scale": self.w.row_scales, "bias": self.bias}
         return {name: factor for name, factor in named.items() if factor is not None}
 
-    def without_factors(self) -> Self:
+    def bare(self) -> Self:
+        """With nothing for an epilogue to do."""
         x, w = (dataclasses.replace(side, row_scales=None) for side in (self.x, self.w))
-        return dataclasses.replace(self, x=x, w=w, bias=None)
+        return dataclasses.replace(self, x=x, w=w, bias=None, fusion=Fusion())
 
     @property
     def x_members(self) -> int:

@@ -1,5 +1,6 @@
 """The product `x @ w.T + bias`, summed in f32."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -9,12 +10,53 @@ import numpy as np
 from jax import lax
 
 from jaxq.formats.dtypes import BF16, F32
-from jaxq.formats.epilogue import epilogue
+from jaxq.formats.epilogue import epilogue, swiglu
+from jaxq.formats.format import Format
 from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import Operand, QArray
-from jaxq.formats.typing import PyTree
-from jaxq.ops.quantize.reference import dequantize, parts
+from jaxq.formats.scales import fixed_scale
+from jaxq.formats.typing import Memory, PyTree
+from jaxq.ops.quantize.reference import dequantize, outer_scale, parts, quantize
+from jaxq.runtime.gradients import straight_through
 from jaxq.runtime.groups import Groups
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """The steps around a single product that its kernel may take over.
+
+    Attributes:
+        act_format: That to which x is rounded first.
+        act_scale: A fixed scale for that.
+        is_gated: Whether the result's halves are gate and up, which SwiGLU then joins.
+        residual: If it is not, this is added to the rounded result.
+    """
+
+    act_format: Format | None = dataclasses.field(default=None, metadata={"static": True})
+    act_scale: Memory = None
+    is_gated: bool = dataclasses.field(default=False, metadata={"static": True})
+    residual: Memory = None
+
+    @property
+    def has_join(self) -> bool:
+        return self.is_gated or self.residual is not None
+
+    def after_the_cast(self) -> "Fusion":
+        return Fusion(is_gated=self.is_gated, residual=self.residual)
+
+    def join(self, y: jax.Array) -> jax.Array:
+        """The step after the product, in f32 and rounded once more."""
+        if not self.has_join:
+            return y
+
+        def in_f32(widen: Callable[[jax.Array], jax.Array]) -> jax.Array:
+            if self.is_gated:
+                return swiglu(*jnp.split(widen(y), 2, -1))
+            return widen(y) + widen(self.residual).reshape(y.shape)
+
+        rounded = lax.optimization_barrier(lax.stop_gradient(in_f32(widen)).astype(y.dtype))
+        return straight_through(rounded, in_f32(lambda each: each.astype(F32)))
 
 
 def linear(
@@ -30,9 +72,29 @@ def linear(
     return extend(functools.partial(_single, out_dtype=out_dtype), x, w, bias, groups)
 
 
+def fused_linear(
+    x: Operand, w: Operand, bias: jax.Array | None, fusion: Fusion, *, out_dtype: np.dtype, fast_accum: bool
+) -> jax.Array:
+    """A single product, with the steps around it. x is rounded here only to formats with no scales along K."""
+    rows = x
+    if format := fusion.act_format:
+        assert not isinstance(x, QArray)
+        matrix = x.reshape(-1, x.shape[-1])
+        scale = outer_scale(matrix, format=format) if fusion.act_scale is None else fixed_scale(fusion.act_scale)
+        scale = scale.reshape(-1, 1)
+        rows = QArray(quantize(matrix, scale, None, format=format)[0], scale, None, format)
+    y = linear(rows, w, bias, None, out_dtype=out_dtype, fast_accum=fast_accum)
+    return fusion.join(y.reshape(result_shape(x, w, None)))
+
+
 def transposed_linear(g: jax.Array, w: QArray) -> jax.Array:
     """bf16 [..., N] with [N, K] to bf16 [..., K]: the gradient in x."""
     return dot(widen(g), decode(w).T).astype(BF16)
+
+
+def clear_rows(y: jax.Array, first: jax.Array) -> jax.Array:
+    """A matrix, with zeros from this row on."""
+    return jnp.where(jnp.arange(len(y), dtype=jnp.int32)[:, None] < first, y, jnp.zeros_like(y))
 
 
 def result_shape(x: Operand, w: Operand, groups: Groups | None) -> tuple[int, ...]:

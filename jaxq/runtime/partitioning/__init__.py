@@ -22,7 +22,12 @@ from jaxq.runtime.dispatch import Target
 from jaxq.runtime.partitioning import auto, explicit
 from jaxq.runtime.partitioning.axes import Axes, shared_maximum
 
-__all__ = ["Axes", "over_shards", "shared_maximum"]
+__all__ = ["Axes", "is_on_a_mesh", "over_shards", "shared_maximum"]
+
+
+def is_on_a_mesh(values: PyTree) -> bool:
+    """Whether `over_shards` may split them."""
+    return explicit.mesh_of(values) is not None or auto.mesh_of(values) is not None
 
 
 def over_shards(

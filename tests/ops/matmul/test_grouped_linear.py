@@ -64,6 +64,15 @@ def test_every_format(name, sizes, backend):
     assert not got[-2:].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("out_dtype", [BF16, F32])
+@pytest.mark.parametrize("sizes", [[300, 257, 0, 711], [128, 90, 64, 1], [1500]], ids=str)
+def test_block_fp8_with_no_bias_stores_whole_and_partial_tiles(sizes, out_dtype):
+    x, w = jaxq.quantize(normal((sum(sizes) + 70, 384)), "fp8_1x128"), bank(len(sizes), 4544, 384, "fp8_128x128")
+    assert_product(jaxq.grouped_linear(x, w, np.array(sizes), out_dtype=out_dtype), exact(x, w, sizes), 1e-3)
+    assert_product(jaxq.linear(x, w[0], out_dtype=out_dtype), exact_product(x, w[0]), 1e-3)
+
+
 def leave_nan_in_freed_memory(*shapes):
     jax.block_until_ready([jnp.full(shape, np.nan, F32) for shape in shapes for _ in range(16)])
 

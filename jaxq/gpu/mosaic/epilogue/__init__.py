@@ -5,6 +5,8 @@
     TmaEpilogue          through shared memory, while the next tile is summed; for whole `wgmma` accumulators
     RegisterEpilogue     straight from each thread's registers; for any fragment, and for rows that end inside a tile
     InterpretedEpilogue  row by row, for the interpreter, which cannot run that PTX
+
+The last two can also add a residual or apply SwiGLU, as `joins` defines them.
 """
 
 from jaxq.gpu.mosaic.epilogue.base import Epilogue, Factors

@@ -5,7 +5,7 @@ import jax
 from jaxq.formats.qarray import Operand
 from jaxq.ops.matmul import reference
 from jaxq.ops.matmul.mosaic import fp8
-from jaxq.ops.matmul.mosaic.packed import gradient
+from jaxq.ops.matmul.mosaic.packed import fused, gradient
 from jaxq.ops.matmul.mosaic.packed import linear as packed
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.kernel import Kernel
@@ -20,5 +20,6 @@ def _for_operands(x: Operand, w: Operand, _bias: jax.Array | None, groups: Group
 
 KERNELS = {
     reference.linear: Kernel.chosen_by(_for_operands),
+    reference.fused_linear: Kernel(fused.linear, fused.cannot_run),
     reference.transposed_linear: Kernel(gradient.transposed_linear, gradient.cannot_run),
 }

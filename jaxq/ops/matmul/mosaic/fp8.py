@@ -27,9 +27,8 @@ from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import pad_to, round_up
 
-_TMA_MULTIPLES = (ROW_MULTIPLE, 16, K_BLOCK)  # Of M, N and K.
+_TMA_MULTIPLES = (ROW_MULTIPLE, 16, K_BLOCK // 2)  # Of M, N and K.
 _STAGE_ROWS = 8  # A stage is filled in groups of this many rows. TMA clips only a lone group.
-_SWIZZLED = plgpu.TilingTransform((8, K_BLOCK)), plgpu.SwizzleTransform(K_BLOCK)  # As `wgmma` reads FP8.
 
 Multiply = Callable[[Ref, list[Ref], slice], None]  # Into an accumulator, from a stage, over some of its K.
 
@@ -67,6 +66,7 @@ def linear(
     tile = choose_tiling(*sizes, fast_accum, device)
     # TMA clips whole tiles at an array's edge. The interpreter does not.
     m, n, k = map(round_up, sizes, (tile.m, tile.n, tile.k) if device.interprets else _TMA_MULTIPLES)
+    k = round_up(k, K_BLOCK) if k > sizes[2] else k  # If it is copied anyway, the wider swizzle is faster.
     scheduler = TileScheduler(m, n, k, tile, device.sm_count)
     out = _matmul(
         pad_to(product.x.values[0], (m if m < _STAGE_ROWS else round_up(m, _STAGE_ROWS), k)),
@@ -89,11 +89,11 @@ def _matmul(
     fast_accum: bool,
     interpret: bool,
 ) -> jax.Array:
-    tile = scheduler.tile
+    tile, swizzled = scheduler.tile, _swizzled(math.gcd(scheduler.k, K_BLOCK))
     # Rows of a stage past M are never loaded: what they hold reaches only rows that are never stored.
     x_rows = tile.m if tile.cluster_size > 1 else min(tile.m, round_up(scheduler.m, _STAGE_ROWS))
     # jax 0.10's interpreter cannot transpose a stage, so it is given w transposed.
-    w_stage = Staged((tile.k, tile.n), w.dtype) if interpret else Staged((tile.n, tile.k), w.dtype, _SWIZZLED)
+    w_stage = Staged((tile.k, tile.n), w.dtype) if interpret else Staged((tile.n, tile.k), w.dtype, swizzled)
 
     def loads(inputs: PyTree, work: WorkTile, k: jax.Array, stage: list[Ref]) -> list[Load]:
         (x_gmem, w_gmem, _), (x_smem, w_smem) = inputs, stage
@@ -129,12 +129,17 @@ def _matmul(
         scheduler=scheduler,
         inputs=(x, w.T if interpret else w, factors),
         out=jax.ShapeDtypeStruct((scheduler.m, scheduler.n), out_dtype),
-        operands=[Staged((tile.m, tile.k), x.dtype, _SWIZZLED), w_stage],
+        operands=[Staged((tile.m, tile.k), x.dtype, swizzled), w_stage],
         scratch=TmaEpilogue.scratch(scheduler, factors, out_dtype),
         loads=loads,
         consume=consume,
         interpret=interpret,
     )
+
+
+def _swizzled(width: int) -> tuple[plgpu.Transform, ...]:
+    """As `wgmma` reads FP8. The width must divide K."""
+    return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)
 
 
 def _accumulate(pipeline: Pipeline, turn: Turn, multiply: Multiply) -> jax.Array:
@@ -177,7 +182,7 @@ def _promote(pipeline: Pipeline, turn: Turn, multiply: Multiply) -> jax.Array:
 def _promote_in_ptx(pipeline: Pipeline, turn: Turn, warpgroup: jax.Array) -> jax.Array:
     """The same for a tile that fills the registers, whose stage is one K block deep."""
     tile, elements = pipeline.scheduler.tile, [smem.dtype for smem in pipeline.smem]
-    x, w = (ptx.shared_address(smem, _SWIZZLED) for smem in pipeline.smem)
+    x, w = (ptx.shared_address(smem, _swizzled(K_BLOCK)) for smem in pipeline.smem)
     x += warpgroup * tile.m_blocks * WGMMA_M * K_BLOCK
 
     def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:

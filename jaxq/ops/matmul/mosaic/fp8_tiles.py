@@ -23,7 +23,8 @@ def choose_tiling(m: int, n: int, k: int, fast_accum: bool, device: Device) -> T
     def waves(tile: Tiling) -> int:
         return pl.cdiv(pl.cdiv(m, tile.m) * pl.cdiv(n, tile.n), device.sm_count)
 
-    has_ptx = jax.__version_info__ >= (0, 11) and not device.interprets
+    # The PTX needs the wider swizzle.
+    has_ptx = jax.__version_info__ >= (0, 11) and not device.interprets and k % K_BLOCK != K_BLOCK // 2
     tiles = (_LARGEST["fast" if fast_accum else "accurate"], *_SMALLER) if fast_accum or has_ptx else _SMALLER
     tile = min(tiles, key=lambda tile: waves(tile) * (tile.m * tile.n + _EDGE_COST * (tile.m + tile.n)))
     # Small tiles take several K blocks a step, to wait for the tensor cores less often.

@@ -23,24 +23,24 @@ class InterpretedMainloop(Mainloop):
         return 1.0
 
     def epilogue(self, out_gmem: Ref) -> Epilogue:
-        return InterpretedEpilogue(tile=self.tile, factors=self.product.factors, out_gmem=out_gmem, gain=self.gain)
+        return self._epilogue(InterpretedEpilogue, out_gmem)
 
     def scale_starts(self, work: WorkTile) -> list[jax.Array]:
         return [work.matrix, work.row, work.column]
 
     def load_scales(self, starts: list[jax.Array], k: jax.Array) -> list[jax.Array]:
-        return [*starts, k]
+        return starts
 
     def decode_scales(self, loaded: list[jax.Array]) -> Scales:
-        return dict(zip(("matrix", "row", "column", "k"), loaded, strict=True))
+        return dict(zip(("matrix", "row", "column"), loaded, strict=True))
 
     def zeros(self) -> jax.Array:
         return jnp.zeros((self.tile.m, self.tile.n), self.sum_dtype)
 
-    def multiply(self, sums: jax.Array, stage: jax.Array, scales: Scales) -> jax.Array:
+    def multiply(self, sums: jax.Array, stage: jax.Array, k: jax.Array, scales: Scales) -> jax.Array:
         x_stored, w_stored = (jnp.concatenate(list(smem[stage]), 1) for smem in (self.x_smem, self.w_smem))
-        x = self._values(self.product.x, x_stored, jnp.int32(0), scales["row"], scales["k"])
-        w = self._values(self.w, w_stored, scales["matrix"], scales["column"], scales["k"])
+        x = self._values(self.product.x, x_stored, jnp.int32(0), scales["row"], k)
+        w = self._values(self.w, w_stored, scales["matrix"], scales["column"], k)
         return sums + jnp.matmul(x, w.T, precision=lax.Precision.HIGHEST)
 
     def finish(self, sums: jax.Array, turn: Turn, epilogue: Epilogue) -> None:

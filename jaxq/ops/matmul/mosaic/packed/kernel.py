@@ -30,13 +30,17 @@ def matmul(
     x_spans, x_rows, x_span = x_stage.shape
     # Unless it is FP8, x has many spans, and each load costs the producer instructions.
     x_at_once = product.x.format is None and not interpret
-    x = x.reshape(-1, product.x_members, *((x.shape[2] // x_span, x_span) if x_at_once else x.shape[2:]))
+    x_stages = [] if product.fusion.act_format else [x_stage._replace(loads=1) if x_at_once else x_stage]
+    if x_stages:
+        x = x.reshape(-1, product.x_members, *((x.shape[2] // x_span, x_span) if x_at_once else x.shape[2:]))
 
     def loads(gmem: Product, work: WorkTile, k: jax.Array, stage: list[Memory]) -> list[Load]:
-        (x_smem, w_smem), (shares_w, shares_x) = stage, (each > 1 for each in tile.cluster)
-        x_gmem = gmem.x.values.at[pl.ds(work.row, x_rows), work.member if product.x_members > 1 else 0]
+        x_smem, w_smem, (shares_w, shares_x) = stage[0], stage[-1], (each > 1 for each in tile.cluster)
         top, across = (k * tile.k, divide(work.column, tile.n)) if product.w.is_transposed else (work.column, k)
         w_loads = _by_span(gmem.w.values.at[work.matrix, pl.ds(top, w_rows)], across, w_smem, shares_w)
+        if not x_stages:
+            return w_loads
+        x_gmem = gmem.x.values.at[pl.ds(work.row, x_rows), work.member if product.x_members > 1 else 0]
         if not x_at_once:
             return w_loads + _by_span(x_gmem, k, x_smem, shares_x)
         return [*w_loads, Load(x_gmem.at[:, pl.ds(k * x_spans, x_spans)], x_smem.transpose((1, 0, 2)), shares_x)]
@@ -49,8 +53,8 @@ def matmul(
         scheduler=scheduler,
         inputs=dataclasses.replace(product, x=dataclasses.replace(product.x, values=x), groups=None),
         out=jax.ShapeDtypeStruct((scheduler.m, scheduler.batch, scheduler.n), out_dtype),
-        operands=[x_stage._replace(loads=1) if x_at_once else x_stage, w_stage],
-        scratch=mainloop.scratch_types(tile),
+        operands=[*x_stages, w_stage],
+        scratch=mainloop.scratch_types(scheduler, product, out_dtype),
         loads=loads,
         consume=consume,
         interpret=interpret,
@@ -81,12 +85,15 @@ def _consume(mainloop: Mainloop, out_gmem: Ref) -> None:
         epilogue.prefetch(turn.work)
 
         def add_step(k: jax.Array, carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+            step = turn.step(k)
+            if mainloop.waits_first:
+                pipeline.wait(step)
             sums, scales = carry[0], mainloop.decode_scales(carry[1])
             pick = functools.partial(jnp.where, k == turn.k_range[1] - 1)
             loaded = mainloop.load_scales(*jax.tree.map(pick, of_next_tile, (starts, k + 1)))
-            step = turn.step(k)
-            pipeline.wait(step)
-            sums = mainloop.multiply(sums, pipeline.stage(step), scales)
+            if not mainloop.waits_first:
+                pipeline.wait(step)
+            sums = mainloop.multiply(sums, pipeline.stage(step), k, scales)
             pipeline.release(step)
             return sums, loaded
 
@@ -97,3 +104,4 @@ def _consume(mainloop: Mainloop, out_gmem: Ref) -> None:
         return loaded
 
     pipeline.for_each_tile(compute_tile, lambda work: mainloop.load_scales(*first_scales(work)))
+    mainloop.drain()

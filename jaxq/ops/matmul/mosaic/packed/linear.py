@@ -16,17 +16,18 @@ from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.gpu.mosaic.epilogue.registers import COLUMN_MULTIPLE
 from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES
-from jaxq.gpu.mosaic.scheduler import SplitKScheduler, TileScheduler
-from jaxq.gpu.mosaic.tiling import K_BLOCK, Tiling
+from jaxq.gpu.mosaic.scheduler import PairScheduler, SplitKScheduler, TileScheduler
+from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M, Tiling
 from jaxq.ops.matmul.mosaic.packed import decode, operands, tiles
-from jaxq.ops.matmul.mosaic.packed.fp8_blocks import Fp8BlocksMainloop
+from jaxq.ops.matmul.mosaic.packed.casting import CastingMainloop
+from jaxq.ops.matmul.mosaic.packed.fp8_blocks import Fp8BlocksMainloop, TmaFp8BlocksMainloop
 from jaxq.ops.matmul.mosaic.packed.interpreted import InterpretedMainloop
 from jaxq.ops.matmul.mosaic.packed.kernel import matmul
 from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop
 from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS, MmaMainloop
 from jaxq.ops.matmul.mosaic.packed.wgmma import WgmmaMainloop
 from jaxq.ops.matmul.product import Product
-from jaxq.ops.matmul.reference import epilogue_in_xla, result_shape
+from jaxq.ops.matmul.reference import Fusion, epilogue_in_xla, result_shape
 from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import round_up
@@ -77,6 +78,7 @@ def linear(
     fast_accum: bool,
     device: Device,
     tile: Tiling | None = None,
+    fusion: Fusion | None = None,
 ) -> jax.Array:
     del fast_accum  # Scales that change along K need the sum in f32.
     product, is_fp8 = Product.of(x, w, bias, groups), _are_fp8_blocks(x, w)
@@ -85,13 +87,17 @@ def linear(
         left = operands.as_bytes(left, is_fp8) if is_fp8 else operands.in_bf16(x)
     product = dataclasses.replace(product, x=left, w=right)
     parts = tiles.parts_of_k(product)
+    if fusion:
+        product = _fused(product, fusion, parts)
     tile = tile or tiles.choose(product, device, parts)
     is_promoted = w.format.scale_dtype == F32 and tile.m <= MOST_ROWS
-    if left.values.dtype == F16 and operands.outgrows_f16(w.format) and not is_promoted:
-        product = dataclasses.replace(product, w=operands.within_f16(right))
-    mainloops = Mainloops(Fp8BlocksMainloop, Fp8BlocksMainloop) if is_fp8 else Mainloops(MmaMainloop, WgmmaMainloop)
+    few_rows = CastingMainloop if product.fusion.act_format else MmaMainloop
+    if left.values.dtype == F16 and operands.outgrows_f16(w.format) and not is_promoted and few_rows is MmaMainloop:
+        product = dataclasses.replace(product, w=operands.within_f16(product.w))
+    blocks = TmaFp8BlocksMainloop if tile.m > WGMMA_M and TmaFp8BlocksMainloop.can_store(product) else Fp8BlocksMainloop
+    mainloops = Mainloops(blocks, blocks) if is_fp8 else Mainloops(few_rows, WgmmaMainloop)
     out = multiply(product, mainloops, tile, F32 if out_dtype in FP8_DTYPES else out_dtype, device, parts)
-    out = out.reshape(result_shape(x, w, groups))
+    out = out.reshape(*result_shape(x, w, groups)[:-1], -1)
     return epilogue(out, jnp.float32(1), None, out_dtype) if out_dtype in FP8_DTYPES else out
 
 
@@ -100,15 +106,26 @@ def multiply(
 ) -> jax.Array:
     """[M, batch, N], with K in so many parts."""
     (m, n, k), mainloop = product.sizes, mainloops.few_rows if tile.m <= MOST_ROWS else mainloops.many_rows
-    columns = round_up(n, COLUMN_MULTIPLE)
+    in_kernel, columns = product if parts == 1 else product.bare(), round_up(n, COLUMN_MULTIPLE)
     if device.interprets:
-        product, mainloop, columns = operands.in_whole_tiles(product, tile), mainloops.interpreted, round_up(n, tile.n)
+        in_kernel = operands.in_whole_tiles(in_kernel, tile)
+        mainloop, columns = mainloops.interpreted, round_up(n, tile.n)
     if parts == 1:
-        scheduler = TileScheduler(m, columns, k, tile, device.sm_count, product.batch, product.groups)
-        return matmul(product, mainloop, scheduler, out_dtype, device.interprets)[..., :n]
+        kind = PairScheduler if product.fusion.is_gated else TileScheduler
+        scheduler = kind(m, columns, k, tile, device.sm_count, product.batch, product.groups)
+        return matmul(in_kernel, mainloop, scheduler, out_dtype, device.interprets)[..., :n]
     scheduler = SplitKScheduler(m, columns, k, tile, device.sm_count, parts)
-    sums = matmul(product.without_factors(), mainloop, scheduler, F32, device.interprets)[..., :n]
+    sums = matmul(in_kernel, mainloop, scheduler, F32, device.interprets)[..., :n]
     return _joined(sums, product, out_dtype)
+
+
+def _fused(product: Product, fusion: Fusion, parts: int) -> Product:
+    if fusion.residual is not None:
+        fusion = dataclasses.replace(fusion, residual=fusion.residual.reshape(product.sizes[0], 1, -1))
+    if fusion.act_scale is not None:
+        fusion = dataclasses.replace(fusion, act_scale=fusion.act_scale.reshape(1))
+    product = dataclasses.replace(product, fusion=fusion)
+    return operands.in_two_matrices(product) if fusion.is_gated and parts == 1 else product
 
 
 def _joined(sums: jax.Array, product: Product, out_dtype: np.dtype) -> jax.Array:
@@ -117,7 +134,8 @@ def _joined(sums: jax.Array, product: Product, out_dtype: np.dtype) -> jax.Array
     x_scales, w_scales, bias = product.x.row_scales, product.w.row_scales, product.bias
     scale = jnp.float32(1) if x_scales is None else x_scales.reshape(-1, 1, 1)
     scale = scale if w_scales is None else scale * w_scales[None]
-    return epilogue_in_xla(total, scale, None if bias is None else widen(bias)[None], out_dtype)
+    ending = epilogue if product.fusion.has_join else epilogue_in_xla  # So that it is one pass.
+    return product.fusion.join(ending(total, scale, None if bias is None else widen(bias)[None], out_dtype))
 
 
 def _are_fp8_blocks(x: Operand, w: QArray) -> bool:

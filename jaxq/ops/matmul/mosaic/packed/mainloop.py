@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import jax
@@ -16,7 +16,7 @@ from jaxq.formats.typing import PyTree
 from jaxq.gpu.mosaic.epilogue import Epilogue, Fragment, RegisterEpilogue
 from jaxq.gpu.mosaic.indices import divide
 from jaxq.gpu.mosaic.pipeline import Pipeline, Turn
-from jaxq.gpu.mosaic.scheduler import WorkTile
+from jaxq.gpu.mosaic.scheduler import TileScheduler, WorkTile
 from jaxq.gpu.mosaic.tiling import Tiling
 from jaxq.ops.matmul.mosaic.packed.decode import Decoder
 from jaxq.ops.matmul.product import Product
@@ -48,7 +48,11 @@ class Mainloop(abc.ABC):
 
     def __post_init__(self) -> None:
         self.tile, self.w = self.pipeline.scheduler.tile, self.product.w
-        self.x_smem, self.w_smem = self.pipeline.smem
+        self.w_smem = self.pipeline.smem[-1]
+
+    @property
+    def x_smem(self) -> Ref:
+        return self.pipeline.smem[0]
 
     @property
     def format(self) -> Format:
@@ -64,19 +68,27 @@ class Mainloop(abc.ABC):
         """What the sums lack, beyond the product's factors."""
         return self.decoder.sum_gain
 
+    @property
+    def waits_first(self) -> bool:
+        """Whether scales are loaded after the wait for a stage, where ptxas can put them behind its `wgmma`s."""
+        return False
+
     @staticmethod
     def x_rows(tile: Tiling) -> int:
         """In a stage."""
         return tile.m
 
     @classmethod
-    def scratch_types(cls, tile: Tiling) -> tuple[PyTree, ...]:
+    def scratch_types(cls, scheduler: TileScheduler, product: Product, out_dtype: np.dtype) -> tuple[PyTree, ...]:
         return ()
 
     def epilogue(self, out_gmem: Ref) -> Epilogue:
-        return RegisterEpilogue(
-            tile=self.tile, factors=self.product.factors, out_gmem=out_gmem, gain=self.gain, fragment=self.fragment
-        )
+        return self._epilogue(RegisterEpilogue, out_gmem, fragment=self.fragment)
+
+    def _epilogue(self, kind: Callable[..., Epilogue], out_gmem: Ref, **own: object) -> Epilogue:
+        fusion = self.product.fusion
+        joins = {"residual_gmem": fusion.residual, "is_gated": fusion.is_gated}
+        return kind(tile=self.tile, factors=self.product.factors, out_gmem=out_gmem, gain=self.gain, **joins, **own)
 
     def scale_starts(self, work: WorkTile) -> list[jax.Array]:
         """Where the block scales of this thread's rows start."""
@@ -87,6 +99,9 @@ class Mainloop(abc.ABC):
             (work.matrix * rows + jnp.minimum(divide(work.column + row, height), rows - 1)) * columns
             for row in self.w_rows
         ]
+
+    def drain(self) -> None:  # noqa: B027
+        """After the last tile."""
 
     @abc.abstractmethod
     def load_scales(self, starts: list[jax.Array], k: jax.Array) -> list[jax.Array]:
@@ -99,8 +114,8 @@ class Mainloop(abc.ABC):
     def zeros(self) -> jax.Array: ...
 
     @abc.abstractmethod
-    def multiply(self, sums: jax.Array, stage: jax.Array, scales: Scales) -> jax.Array:
-        """Adds a stage's product to the sums."""
+    def multiply(self, sums: jax.Array, stage: jax.Array, k: jax.Array, scales: Scales) -> jax.Array:
+        """Adds the product of a stage, which is number `k` along K, to the sums."""
 
     @abc.abstractmethod
     def finish(self, sums: jax.Array, turn: Turn, epilogue: Epilogue) -> None:

@@ -8,6 +8,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.typing import PyTree
@@ -17,9 +18,11 @@ from jaxq.gpu.mosaic.fragments import QUAD, SWIZZLE_BYTES, load_16_bytes, swizzl
 from jaxq.gpu.mosaic.indices import divide, split
 from jaxq.gpu.mosaic.pipeline import Turn
 from jaxq.gpu.mosaic.ptx import THREADS, WARP, vector_of
+from jaxq.gpu.mosaic.scheduler import TileScheduler
 from jaxq.gpu.mosaic.tiling import K_BLOCK, Tiling
 from jaxq.ops.matmul.mosaic.packed import decode
 from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop, Scales
+from jaxq.ops.matmul.product import Product
 
 MOST_ROWS = 32
 WARPGROUP_K = K_BLOCK * THREADS // WARP  # The K that one warpgroup takes of a stage.
@@ -41,7 +44,7 @@ class MmaMainloop(Mainloop):
         top, (row, self._column) = self._band * self._height, split(thread, self._height)
         self.w_rows = [top + self._quad + offset for offset in range(0, self._height, 8)]
         rows = range(0, self.tile.m, self._slices * WARP // self._height)
-        self.fragment = Fragment(row, top + self._column, rows, [0])
+        self.fragment, self._x_pitch = Fragment(row, top + self._column, rows, [0]), SWIZZLE_BYTES
 
     @staticmethod
     def x_rows(tile: Tiling) -> int:
@@ -49,8 +52,9 @@ class MmaMainloop(Mainloop):
         return tile.m + 2
 
     @classmethod
-    def scratch_types(cls, tile: Tiling) -> tuple[PyTree, ...]:
+    def scratch_types(cls, scheduler: TileScheduler, product: Product, out_dtype: np.dtype) -> tuple[PyTree, ...]:
         """Each warp's sums, in rows that are padded to spread over the banks."""
+        tile = scheduler.tile
         return (plgpu.SMEM((tile.warpgroups * THREADS // WARP, tile.m, _band_height(tile) + 4), cls.sum_dtype),)
 
     def load_scales(self, starts: list[jax.Array], k: jax.Array) -> list[jax.Array]:
@@ -72,13 +76,13 @@ class MmaMainloop(Mainloop):
     def zeros(self) -> jax.Array:
         return ptx.zeros(self._height * self.tile.m // WARP, self.sum_dtype)
 
-    def multiply(self, sums: jax.Array, stage: jax.Array, scales: Scales) -> jax.Array:
-        x = swizzled_address(self.x_smem, stage, self._quad, self._start * self.x_smem.dtype.itemsize)
+    def multiply(self, sums: jax.Array, stage: jax.Array, k: jax.Array, scales: Scales) -> jax.Array:
+        x = self._x_address(stage, k)
         w = swizzled_address(self.w_smem, stage, self.w_rows[0], divide(self._start, self.w.codes_per_byte))
         return ptx.run(self._multiply(), {"sums": sums}, sums=sums, x=x, w=w, **scales)[0]
 
     def finish(self, sums: jax.Array, turn: Turn, epilogue: Epilogue) -> None:
-        (sums_smem,) = self.scratch
+        sums_smem = self.scratch[0]
         pitch = sums_smem.shape[-1]
 
         def address(slice: jax.Array | int, row: jax.Array, column: jax.Array) -> jax.Array:
@@ -95,6 +99,9 @@ class MmaMainloop(Mainloop):
             rows=self.fragment.rows_left(turn.work, self.tile.m),
         )
         epilogue.store(totals, turn.work)
+
+    def _x_address(self, stage: jax.Array, k: jax.Array) -> jax.Array:
+        return swizzled_address(self.x_smem, stage, self._quad, self._start * self.x_smem.dtype.itemsize)
 
     def _multiply(self) -> str:
         format, eights, rows = self.format, self.tile.m // 8, len(self.w_rows)
@@ -128,7 +135,7 @@ class MmaMainloop(Mainloop):
 
     def _load_x(self, eighth: int, number: int) -> str:
         """Eight values in pairs, as `_decode` pairs those of w."""
-        where = "$x", 16 * eighth, 8 * number * SWIZZLE_BYTES
+        where = "$x", 16 * eighth, 8 * number * self._x_pitch
         if self.format.codes_per_byte == 1:
             return load_16_bytes("b", 4 * number, *where)
         return load_16_bytes("x", 0, *where) + "".join(

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -69,6 +70,16 @@ def transposed(w: Side) -> Side:
     return dataclasses.replace(w, block_scales=block_scales.mT, format=format, is_transposed=True)
 
 
+def in_two_matrices(product: Product) -> Product:
+    """The halves of w's rows, which are gate and up. Nothing moves."""
+
+    def halved(leaf: jax.Array) -> jax.Array:
+        return leaf if leaf.shape[1] == 1 else leaf.reshape(2, -1, *leaf.shape[2:])
+
+    w, bias = jax.tree.map(halved, (product.w, product.bias))
+    return dataclasses.replace(product, w=w, bias=bias)
+
+
 def in_whole_tiles(product: Product, tile: Tiling) -> Product:
     """TMA fills a tile with zeros past an array's edge. The interpreter does not."""
     (m, n, k), x, w = product.sizes, product.x, product.w
@@ -76,4 +87,7 @@ def in_whole_tiles(product: Product, tile: Tiling) -> Product:
     rows, length = (depth, columns) if w.is_transposed else (columns, depth)
     x = dataclasses.replace(x, values=pad_to(x.values, (1, (m + tile.m) * product.x_members, depth)))
     w = dataclasses.replace(w, values=pad_to(w.values, (len(w.values), rows, length // w.codes_per_byte)))
-    return dataclasses.replace(product, x=x, w=w)
+    fusion = product.fusion
+    if fusion.residual is not None:
+        fusion = dataclasses.replace(fusion, residual=pad_to(fusion.residual, (m, 1, columns)))
+    return dataclasses.replace(product, x=x, w=w, fusion=fusion)

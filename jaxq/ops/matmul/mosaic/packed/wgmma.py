@@ -8,6 +8,7 @@ into the values, and the sums are kept divided by the rest of it, between 1 and 
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -24,9 +25,11 @@ from jaxq.gpu.mosaic.fragments import (
 )
 from jaxq.gpu.mosaic.indices import divide, split
 from jaxq.gpu.mosaic.pipeline import Turn
-from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M, Tiling
+from jaxq.gpu.mosaic.scheduler import TileScheduler
+from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M
 from jaxq.ops.matmul.mosaic.packed import decode
 from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop, Scales
+from jaxq.ops.matmul.product import Product
 
 _INSTRUCTION_BYTES = 32  # Of a row of x, in one `wgmma`.
 
@@ -46,8 +49,9 @@ class WgmmaMainloop(Mainloop):
         self.fragment = Fragment(2 * self._in_quad, left, accumulator_columns(self.tile.m), (0, 1))
 
     @classmethod
-    def scratch_types(cls, tile: Tiling) -> tuple[PyTree, ...]:
+    def scratch_types(cls, scheduler: TileScheduler, product: Product, out_dtype: np.dtype) -> tuple[PyTree, ...]:
         """Where the second of two warpgroups on the same rows leaves its sums; barriers for "written" and "read"."""
+        tile = scheduler.tile
         barrier = plgpu.Barrier(num_barriers=tile.n // WGMMA_M)
         sums = plgpu.SMEM((tile.n // WGMMA_M, WGMMA_M * tile.m), cls.sum_dtype)
         return (sums, barrier, barrier) if tile.k_slices == 2 else ()
@@ -71,7 +75,7 @@ class WgmmaMainloop(Mainloop):
     def zeros(self) -> jax.Array:
         return ptx.zeros(self.tile.m // 2 + 2 * self._has_divisors, self.sum_dtype)
 
-    def multiply(self, sums: jax.Array, stage: jax.Array, scales: Scales) -> jax.Array:
+    def multiply(self, sums: jax.Array, stage: jax.Array, k: jax.Array, scales: Scales) -> jax.Array:
         start = self._slice * self._depth
         w = {f"w{index}": address for index, address in enumerate(self._w_addresses(stage, start))}
         x = swizzled_address(self.x_smem, stage, 0, start * self._x_bytes)
