@@ -16,6 +16,7 @@ from benchmarks import (
     matmul,
     memory_bound,
     packed,
+    peers,
     rotated,
     shapes,
     training,
@@ -45,7 +46,10 @@ count. The layer on `torch._grouped_mm` goes through `torch.compile`, and does n
 
 The `shapes` suite is timed in CUDA graphs too, casts included. A time is one call's share of a graph of 2 to 12 calls,
 each on its own cold copy of the weight. It draws forty shapes: a projection of a public model, 1 to 8192 rows, a
-format, and bf16 or f16. Set `SEED` to draw others.
+format, and bf16 or f16. Set `SEED` to draw others. The `layer` and `peers` suites are timed in the same way. The
+first is the products of a Llama-3-8B layer with SwiGLU and both residuals, where q, k and v are one product on both
+sides, as are gate and up. The second races DeepGEMM, Marlin and triton_kernels as vLLM 0.24.0 sets them up, and
+says which of them it cannot import.
 
 Training is one layer's three products with their casts, as one compiled function on each side, with accurate
 accumulation. Losses are in nats per byte on held-out text, from one run of each recipe with the same start and batches:
@@ -125,7 +129,7 @@ TARGETS = {
     matmul.SKINNY: Target(_SPEEDUP, _mean_speedup, 0.95),
     memory_bound.QUANTIZERS: Target("least share of copy bandwidth", _least_share, 0.85),
     memory_bound.RMSQUANT_FEW: Target("longest time, us", _longest, 4, is_upper_bound=True),
-    memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.3),
+    memory_bound.RMSQUANT_MANY: Target("share of copy bandwidth", _least_share, 0.55),
     rotated.FEW: Target(_LEAST, _least_speedup, 1.8),
     rotated.MANY: Target(_LEAST, _least_speedup, 0.9),
     packed.BLOCKS: Target(_SPEEDUP, _mean_speedup, 0.9),
@@ -141,6 +145,11 @@ TARGETS = {
     shapes.MXFP4_BY_FP8: Target(_LEAST, _least_speedup, 1.25),
     shapes.NVFP4_BY_FP8: Target(_LEAST, _least_speedup, 0.85),
     shapes.GRADIENT: Target(_LEAST, _least_speedup, 0.8),
+    shapes.LAYER: Target("longest time, us", _longest, 58, is_upper_bound=True),
+    peers.BLOCKS_MANY: Target(_SPEEDUP, _mean_speedup, 1.0),
+    peers.GROUPED: Target(_LEAST, _least_speedup, 0.97),
+    peers.NVFP4_SOME: Target(_LEAST, _least_speedup, 1.0),
+    peers.EXPERTS: Target(_LEAST, _least_speedup, 1.05),
     decode.FP8: Target(_LEAST, _least_speedup, 1.25),
     decode.FP4: Target(_LEAST, _least_speedup, 1.45),
     decode.MIXTURE: Target(_LEAST, _least_speedup, 1.5),

@@ -18,9 +18,9 @@ from benchmarks.clock import capture, race_graphs
 from benchmarks.measurement import ROUNDS, Row, randn, require
 
 ONE_OR_16, SOME = "in a graph, FP4 weights, 1 and 16 rows", "in a graph, FP4 weights, 32 and 64 rows"
-LARGE, SMALL = "drawn shapes, 8M weights or more", "drawn shapes, smaller weights"
+LARGE, SMALL = "drawn shapes, 8M weights or more", "smaller weights, drawn and with FP8 activations"
 MXFP4_BY_FP8, NVFP4_BY_FP8 = "MXFP4 weights, FP8 activations", "NVFP4 weights, FP8 activations"
-GRADIENT = "gradient in x"
+GRADIENT, LAYER = "gradient in x", "a Llama-3-8B layer's products"
 
 _WIDTHS = {  # Hidden, of the feed-forward layer, and of the keys.
     "SmolLM2-135M": (576, 1536, 192),
@@ -33,7 +33,7 @@ _WIDTHS = {  # Hidden, of the feed-forward layer, and of the keys.
 }
 _NAMED = (4096, 4096), (28672, 4096), (4096, 14336)
 _DRAWN_FORMATS = "fp8_row", "fp8_128x128", "mxfp4", "nvfp4"
-_DRAWS, _MOST_CALLS, _MOST_BYTES = 40, 12, 2**29
+_DRAWS, _LAYERS, _MOST_CALLS, _MOST_BYTES = 40, 6, 12, 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +55,41 @@ def measure() -> Iterator[Row]:
         yield Race(case).run()
 
 
+def measure_layer() -> Iterator[Row]:
+    """Attention is left out: q stands in for its result."""
+    hidden, inner, keys = _WIDTHS["Llama-3-8B"]
+    shapes = (hidden + 2 * keys, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
+    x, weights = randn(1, hidden), [torch_bridge.quantize(randn(n, k) * k**-0.5, "nvfp4") for n, k in shapes]
+
+    @torch_bridge.wrap
+    def ours(x: jax.Array, qkv: jaxq.QArray, o: jaxq.QArray, gate_up: jaxq.QArray, down: jaxq.QArray) -> jax.Array:
+        x = jaxq.linear(jaxq.linear(x, qkv)[:, :hidden], o, residual=x)
+        return jaxq.linear(jaxq.swiglu_linear(x, gate_up), down, residual=x)
+
+    def peer(x: Tensor, qkv: Tensor, o: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        x = torch.addmm(x, (x @ qkv.T)[:, :hidden], o.T)
+        gate, up = (x @ gate_up.T).chunk(2, -1)
+        return torch.addmm(x, torch.nn.functional.silu(gate) * up, down.T)
+
+    packed = [jax.tree.map(Tensor.clone, weights) for _ in range(_LAYERS)]
+    wide = [[torch_bridge.dequantize(w, x.dtype) for w in weights] for _ in range(_LAYERS)]
+    want = peer(x, *wide[0])
+    require((ours(x, *weights) - want).norm() <= 0.02 * want.norm(), LAYER)
+    graphs = {
+        "ours": capture(lambda: [ours(x, *layer) for layer in packed])[0],
+        "peer": capture(lambda: [peer(x, *layer) for layer in wide])[0],
+    }
+    times = race_graphs(graphs, ROUNDS)
+    yield Row(LAYER, "nvfp4, 1 row", times["ours"] / _LAYERS, "torch in bf16", times["peer"] / _LAYERS)
+
+
 def cases(seed: int) -> Iterator[Case]:
     for format, (n, k) in itertools.product(("mxfp4", "nvfp4"), _NAMED):
         yield from (Case(ONE_OR_16 if m <= 16 else SOME, format, m, n, k) for m in (1, 16, 32, 64))
         yield Case(MXFP4_BY_FP8 if format == "mxfp4" else NVFP4_BY_FP8, format, 4096, n, k, act_format="fp8_row")
     yield from (Case(GRADIENT, format, 4096, 14336, 4096) for format in _DRAWN_FORMATS)
+    for format, m in itertools.product(("fp8_row", "nvfp4"), (3, 48, 500, 3000)):
+        yield Case(SMALL, format, m, 1536, 576, act_format="fp8_row")
     draw = random.Random(seed)
     for _ in range(_DRAWS):
         hidden, inner, keys = draw.choice(list(_WIDTHS.values()))
