@@ -6,7 +6,7 @@ CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
 SHARDED := tests/sharded tests/bridge/test_ddp.py tests/bridge/test_fsdp.py
 APART := $(SHARDED) tests/h100 tests/manual tests/install
-WITHOUT_TORCH := $(addprefix tests/,checkpoint gpu ops plan releases runtime sharded training transform)
+WITHOUT_TORCH := $(addprefix tests/,calibration checkpoint gpu ops plan releases runtime sharded training transform)
 IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 .PHONY: demo test test-slow test-sharded test-model test-manual test-install lint test-latest test-h100 test-memcheck bench

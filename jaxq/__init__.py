@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jaxq import plan, tile, training
+from jaxq import calibration, plan, tile, training
 from jaxq.checkpoint.conversion import plan_weights, quantize_weights
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.experts import load_experts
@@ -60,6 +60,7 @@ __all__ = [
     "amax",
     "autocast",
     "batched_linear",
+    "calibration",
     "can_save",
     "concatenate",
     "dequantize",

@@ -21,6 +21,7 @@ COMMAND = "the jaxq command"
 # Each part, and the library that it needs.
 PARTS = {
     "jaxq": "jax",
+    "jaxq.calibration": "jax",
     "jaxq.plan": "jax",
     "jaxq.tile": "jax",
     "jaxq.training": "jax",

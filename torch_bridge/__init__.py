@@ -10,6 +10,8 @@ import torch
 from jaxq import Format
 from jaxq.runtime import pickles
 from torch_bridge import compat
+from torch_bridge.calibration.batches import sample_batches
+from torch_bridge.calibration.damage import measure_damage
 from torch_bridge.conversion import export, plan_model, quantize_model, rotate_model, train_model
 from torch_bridge.huggingface import registration
 from torch_bridge.huggingface.loading import load_model
@@ -77,6 +79,7 @@ __all__ = [
     "lossless_twin",
     "markov_cache",
     "markov_logits",
+    "measure_damage",
     "moe",
     "moe_combine",
     "moe_slots",
@@ -89,6 +92,7 @@ __all__ = [
     "rotated_linear",
     "rotation",
     "route",
+    "sample_batches",
     "swiglu_linear",
     "swiglu_qdq",
     "to_jax",

@@ -10,6 +10,8 @@ from typing import TypeVar
 from torch import nn
 
 import jaxq
+from torch_bridge.calibration.batches import Batch, Progress, listed, sample_batches
+from torch_bridge.calibration.fitting import Fitter
 from torch_bridge.huggingface.registration import outermost_models
 from torch_bridge.nn import fsdp, gathering, offloading, replacement
 from torch_bridge.nn.export import Exported, in_jax, state_of
@@ -35,6 +37,9 @@ def quantize_model(
     *,
     act_format: str | jaxq.Format | None = None,
     skip: Iterable[str] | None = None,
+    calibration: Iterable[Batch] | str | None = None,
+    static_activations: bool = False,
+    progress: Progress | None = None,
 ) -> Model:
     """Packs a model's linear layers and experts, in place, and returns it. On an error nothing changes.
 
@@ -45,14 +50,26 @@ def quantize_model(
         act_format: Quantizes each layer's input too.
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them. They replace
             the default, which leaves heads and routers.
+        calibration: Up to 256 batches of typical inputs, for GPTQ: each a tensor, a tuple of arguments, or a dict of
+            keywords. "gptq" takes `sample_batches(model)`, and "search" only searches scales, which needs no data.
+        static_activations: Fixes each linear layer's scale for `act_format`, from its largest input in the batches.
+        progress: In a calibration, is called with the number of modules that are done, and their total.
     """
     with as_runtime_errors():
         act_format = None if act_format is None else jaxq.get_format(act_format)
     plan, spared = _plan(model, format, skip, takes_experts=True)
     _refuse_shards(model, plan)
-    packer = Packer(plan)
-    packer.add_model(model)
-    replacement.replace(model, packer.layers(model, act_format))
+    if static_activations and not (act_format and act_format.has_outer_scale and calibration not in (None, "search")):
+        raise RuntimeError("static_activations needs batches for calibration, and an act_format of fp8 or nvfp4")
+    if calibration is None:
+        packer = Packer(plan)
+        packer.add_model(model)
+        layers = packer.layers(model, act_format)
+    else:
+        layers = Fitter(plan, model, _batches(model, calibration)).fitted_layers(
+            act_format, static_activations, progress
+        )
+    replacement.replace(model, layers)
     for name, own_format in spared.items():
         convert = functools.partial(quantized_linear, format=own_format, act_format=act_format)
         replacement.accept_state(model, name, "packed.codes", convert)
@@ -112,6 +129,14 @@ def rotated_linear(layer: nn.Module, seed: int) -> RotatedLinear:
         weight = linear_weight(layer)
         assert weight is not None
         return RotatedLinear(weight, dict(layer.named_parameters()).get("bias"), seed=seed)
+
+
+def _batches(model: nn.Module, calibration: Iterable[Batch] | str) -> list[Batch]:
+    if not isinstance(calibration, str):
+        return listed(calibration)
+    if calibration not in ("search", "gptq"):
+        raise RuntimeError(f"calibration is {calibration!r}; pass batches of inputs, 'search' or 'gptq'")
+    return list(sample_batches(model)) if calibration == "gptq" else []
 
 
 def _plan(

@@ -19,6 +19,12 @@ from jaxq.plan import Formats, Plan, Stacking, Weight, fused_with, make_plan, sh
 from jaxq.plan.weights import weights_by_name
 
 Value = TypeVar("Value")
+# Of a matrix, given its names in the files and in the model, a format, and any global scale that it shares.
+Quantizer = Callable[[list[str], jax.Array | np.ndarray, Format, float | None], QArray]
+
+
+def to_nearest(_names: list[str], w: jax.Array | np.ndarray, format: Format, scale: float | None) -> QArray:
+    return quantize(w, format, scale=scale)
 
 
 class LazyMapping(Mapping[str, Value]):
@@ -94,7 +100,10 @@ def quantize_weights(
 
 
 def apply_plan(
-    plan: Plan, tensors: Mapping[str, Tensor], act_format_for: Callable[[Format], Format | None]
+    plan: Plan,
+    tensors: Mapping[str, Tensor],
+    act_format_for: Callable[[Format], Format | None],
+    quantizer: Quantizer = to_nearest,
 ) -> LazyMapping[Tensor]:
     stacks = parting.stacks_to_part(plan)
     parts = {part.name: part for stack in stacks for part in parting.parts_of(plan[stack].weight, tensors)}
@@ -131,7 +140,7 @@ def apply_plan(
             return wide(name)
         fused = [each for each in group_of(name) if formats[each] == format] if format.two_level else []
         scale = shared_global_scale(map(largest_magnitude, fused), format) if len(fused) > 1 else None
-        return quantize(_array(wide(name)), format, scale=scale)
+        return quantizer([name, in_model.get(name, name)], _array(wide(name)), format, scale)
 
     inherited, modules = notes_of(tensors), {name.removesuffix(".weight"): each for name, each in formats.items()}
     weights = [step.weight for step in plan.values()]

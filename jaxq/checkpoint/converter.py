@@ -13,7 +13,7 @@ import numpy as np
 from jaxq.checkpoint import staging
 from jaxq.checkpoint.companions import companions_of, stale_companions
 from jaxq.checkpoint.config import params_without_quantization, without_quantization
-from jaxq.checkpoint.conversion import LazyMapping, apply_plan, with_stacks_joined
+from jaxq.checkpoint.conversion import LazyMapping, Quantizer, apply_plan, to_nearest, with_stacks_joined
 from jaxq.checkpoint.decoding import CACHE_SCALES, INPUT_SCALES
 from jaxq.checkpoint.entries import Entry, Packed, Tensor
 from jaxq.checkpoint.errors import CheckpointError
@@ -21,7 +21,7 @@ from jaxq.checkpoint.location import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, Js
 from jaxq.checkpoint.notes import Notes
 from jaxq.checkpoint.overlap import refuse_overlap
 from jaxq.checkpoint.reader import Checkpoint
-from jaxq.checkpoint.serving import dynamic_act_format
+from jaxq.checkpoint.serving import dynamic_act_format, takes_static_activations
 from jaxq.checkpoint.writer import write
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.format import Format, format_with
@@ -63,8 +63,13 @@ class Conversion:
 
     Args:
         skip: Patterns of modules to leave, beside the plan's own.
-        activations: "dynamic" or "none"; by default none, but for static scales that still hold.
+        activations: "dynamic", "static" or "none"; by default none, but for static scales that still hold.
         survey: Adds to what the weights' names tell, and lists the linear layers that have no tensor.
+
+    Attributes:
+        plan: Before `write`, a calibration may give its weights other formats.
+        quantizer: It may also round them in its own way,
+        input_scales: and must give these for static activations.
     """
 
     def __init__(
@@ -76,7 +81,9 @@ class Conversion:
         survey: Survey | None = None,
     ) -> None:
         _refuse_smoothing(checkpoint)
-        self._checkpoint, self._activations = checkpoint, activations
+        self._checkpoint, self.activations = checkpoint, activations
+        self.quantizer: Quantizer = to_nearest
+        self.input_scales: Mapping[str, np.ndarray] = {}
         self._entries: dict[str, Entry] = {}  # By their names in an unquantized checkpoint.
         for entry in checkpoint.entries.values():
             name = entry.dense_name if isinstance(entry, Packed) and entry.dense_name else entry.name
@@ -97,8 +104,10 @@ class Conversion:
         if activations == "dynamic" and not any(map(dynamic_act_format, self.plan.formats.values())):
             raise ValueError(
                 "--activations dynamic needs FP8 or MX weights; NVFP4 activations need a calibrated scale, "
-                "so leave the option out"
+                "so leave the option out, or pass --activations static"
             )
+        if activations == "static" and not all(map(takes_static_activations, self.plan.formats.values())):
+            raise ValueError("--activations static needs weights in fp8, fp8_row or nvfp4; pass --activations dynamic")
         self._dropped = self._outdated_scales()
         for name in self._dropped:
             del self._entries[name]
@@ -151,6 +160,8 @@ class Conversion:
         unread = set(self._entries)
 
         def dense(name: str) -> Tensor:
+            if name in self.input_scales:
+                return self.input_scales[name]
             if _MALLOC_TRIM:  # glibc keeps the gaps that freed tensors leave, so the peak would creep up.
                 _MALLOC_TRIM(ctypes.c_size_t(0))
             entry, is_quantized = self._entries[name], name in self.plan and self.plan[name].format
@@ -167,8 +178,9 @@ class Conversion:
         stacks = self._checkpoint.notes.stacks
         if self._is_dequantizing:
             return with_stacks_joined(LazyMapping(self._entries, dense), stacks)
-        tensors = LazyMapping(self._entries, dense, Notes(stacks=stacks, wide=self._tied))
-        return apply_plan(self.plan, tensors, dynamic_act_format if self._activations == "dynamic" else lambda _: None)
+        tensors = LazyMapping([*self._entries, *self.input_scales], dense, Notes(stacks=stacks, wide=self._tied))
+        act_format_for = dynamic_act_format if self.activations == "dynamic" else lambda _: None
+        return apply_plan(self.plan, tensors, act_format_for, self.quantizer)
 
     def _outdated_scales(self) -> list[str]:
         """The static scales that would mean nothing, or something else, beside the new weights."""
@@ -181,7 +193,7 @@ class Conversion:
         needed = {name.removesuffix("weight") + "input_scale" for name in formats}
         stored_as = {format_with(each.element, each.block, each.scale_dtype) for each in formats.values()}
         still_hold = len(stored_as) == 1 and set(self._checkpoint.formats) == stored_as and needed <= entries.keys()
-        kept = needed if still_hold and self._activations is None else set()
+        kept = needed if still_hold and self.activations is None else set()
         return [name for name in scales if name not in kept]
 
     def _config(self) -> Json:

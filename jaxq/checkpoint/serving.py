@@ -29,6 +29,10 @@ def dynamic_act_format(format: Format) -> Format | None:
     return FORMATS[name] if name else None
 
 
+def takes_static_activations(format: Format) -> bool:
+    return _storage(format) in ("fp8", "fp8_row", "nvfp4")
+
+
 def transformers_objection(
     formats: Mapping[str, Format], wide: Collection[str], notes: Notes, config: Json
 ) -> str | None:

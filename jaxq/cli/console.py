@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from typing import Protocol, TypeVar
 
 from rich import box
@@ -12,6 +13,7 @@ from rich.progress import Progress
 from rich.table import Column, Table
 
 import jaxq
+from jaxq.formats.typing import PyTree
 
 Item = TypeVar("Item")
 
@@ -54,6 +56,51 @@ def progress_bar(description: str, total: int) -> Iterator[Advance]:
                 last_line = time.monotonic()
 
         yield advance
+
+
+@contextlib.contextmanager
+def reporting(description: str) -> Iterator[Callable[[int, int], None]]:
+    """A `progress_bar` for work that tells how many steps are done, and of how many."""
+    with progress_bar(description, 100) as advance:
+        shown = 0
+
+        def report(done: int, total: int) -> None:
+            nonlocal shown
+            advance(100 * done // total - shown)
+            shown = 100 * done // total
+
+        yield report
+
+
+@contextlib.contextmanager
+def notes() -> Iterator[None]:
+    """Each fall back from GPTQ is said once, as a plain line."""
+    said, show_others = set[str](), warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: PyTree) -> None:
+        if category is not jaxq.calibration.FallbackWarning:
+            show_others(message, category, *place)
+        elif str(message) not in said:
+            said.add(str(message))
+            errors.print(printable(f"Note: {message}."), soft_wrap=True)
+
+    with warnings.catch_warnings(action="always", category=jaxq.calibration.FallbackWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+@contextlib.contextmanager
+def calibrating() -> Iterator[None]:
+    """With `notes`, and the bridge's refusals as bad input."""
+    try:
+        with notes():
+            yield
+    except ModuleNotFoundError as error:
+        raise UsageError(f"a calibration needs {error.name}; install jaxq with its `models` extra") from error
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:
+            raise
+        raise UsageError(str(error)) from error
 
 
 def track(items: Collection[Item], description: str) -> Iterator[Item]:

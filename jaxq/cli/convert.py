@@ -12,8 +12,9 @@ import jaxq
 from jaxq.checkpoint.converter import Conversion, Summary
 from jaxq.checkpoint.dialects import WRITERS
 from jaxq.checkpoint.location import resolve
-from jaxq.cli.console import UsageError, output, parse_format, printable, progress_bar, table
-from jaxq.cli.options import AsJson, Revision, Token
+from jaxq.cli.console import UsageError, calibrating, notes, output, parse_format, printable, progress_bar, table
+from jaxq.cli.options import AsJson, Calibration, Method, Revision, Seed, Token
+from jaxq.cli.text import read_text
 from jaxq.plan import Weight
 from jaxq.plan.decisions import size
 from jaxq.plan.patterns import family
@@ -39,10 +40,16 @@ def convert(
     token: Token = None,
     as_json: AsJson = False,
     activations: Annotated[
-        Literal["dynamic", "none"] | None,
-        typer.Option(help="Whether engines quantize each layer's input too, as W8A8. By default they do not."),
+        Literal["dynamic", "static", "none"] | None,
+        typer.Option(help="Whether engines quantize each layer's input too, as W8A8 or W4A4. By default they do not."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
+    method: Method = "nearest",
+    bits: Annotated[
+        float | None, typer.Option(help="A budget for each quantized weight. The layers that suffer most get FP8.")
+    ] = None,
+    calibration: Calibration = None,
+    seed: Seed = 0,
 ) -> None:
     """Write a checkpoint in another format, with its config and tokenizer."""
     formats = None if format == "bf16" else _parse_formats(format)
@@ -53,6 +60,13 @@ def convert(
             raise UsageError(f"cannot write {each.name}: the {dialect} dialect {objection}; see --dialect")
     if activations == "none" and dialect == "fp8":
         raise UsageError("the fp8 dialect always declares activations; leave out --activations none, or --dialect")
+    if formats is None and (method != "nearest" or bits is not None):
+        raise UsageError("--method and --bits are for quantizing; leave them out with --format bf16")
+    if activations == "static" and method != "gptq":
+        raise UsageError("--activations static takes its scales from a calibration; pass --method gptq")
+    if calibration and method != "gptq" and bits is None:
+        raise UsageError("--calibration is for --method gptq, or --bits")
+    text = read_text(calibration) if calibration else None
     # Each result is awaited anyway, and each of the threads would keep the memory that it has freed.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     folder = resolve(destination)
@@ -61,10 +75,15 @@ def convert(
     try:
         checkpoint = jaxq.load(source, revision=revision, token=token)
         conversion = Conversion(checkpoint, formats, skip or [], activations, _survey)
+        if method == "search":
+            conversion.quantizer = lambda _names, w, own, scale: jaxq.calibration.fit(w, own, scale=scale)
+        if bits is not None or (method == "gptq" and not dry_run):
+            with calibrating():
+                _calibrate(conversion, checkpoint, text, seed, bits, method == "gptq" and not dry_run)
         if dry_run:
             _print_plan(conversion.plan, as_json)
             return
-        with progress_bar("Converting", conversion.bytes_to_read) as advance:
+        with notes(), progress_bar("Converting", conversion.bytes_to_read) as advance:
             summary = conversion.write(folder, dialect, replace=force, advance=advance)
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from error
@@ -72,7 +91,29 @@ def convert(
         fields = summary._asdict() | {"wide": [each._asdict() for each in summary.wide]}
         print(json.dumps({"source": source, "destination": str(folder), "format": format, **fields}, indent=2))
     else:
-        _print_summary(summary, destination, format)
+        widened = (
+            "" if bits is None else " and ".join(dict.fromkeys(each.name for each in conversion.plan.formats.values()))
+        )
+        _print_summary(summary, destination, widened or format)
+
+
+def _calibrate(
+    conversion: Conversion, checkpoint: jaxq.Checkpoint, text: str | None, seed: int, bits: float | None, fits: bool
+) -> None:
+    if checkpoint.formats:
+        raise UsageError("a quantized source cannot be calibrated; use its original, or convert it to bf16 first")
+    if bits is not None:
+        jaxq.calibration.spend_bits(conversion.plan, {}, bits)  # To refuse it before minutes of work.
+    from jaxq.cli import calibration, language_model  # They need torch.
+
+    model = language_model.load(checkpoint)
+    batches = calibration.batches_for(checkpoint, model, text, seed)
+    if bits is not None:
+        conversion.plan = calibration.within_budget(conversion.plan, model, batches, bits)
+    if fits:
+        fitted = calibration.Fitted.of(conversion.plan, model, batches, is_static := conversion.activations == "static")
+        conversion.quantizer = fitted.weight
+        conversion.input_scales = fitted.input_scales(conversion.plan) if is_static else {}
 
 
 def _print_plan(plan: jaxq.plan.Plan, as_json: bool) -> None:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import jaxq
-from jaxq.checkpoint.location import resolve
-from jaxq.cli.console import UsageError, output, parse_format, progress_bar, table
-from jaxq.cli.options import AsJson, Revision, Token
+from jaxq.cli.console import UsageError, calibrating, output, parse_format, progress_bar, table
+from jaxq.cli.options import AsJson, Calibration, Method, Revision, Seed, Token
+from jaxq.cli.text import read_text
 
 if TYPE_CHECKING:
     from jaxq.cli.quality import Quality
 
-_LARGEST_TEXT = 16 * 2**20
 _ROTATED = "rotated_w4a4"
+_NO_DATA = {"nearest": None, "search": "search"}
 
 
 def evaluate(
@@ -40,15 +40,27 @@ def evaluate(
     revision: Revision = None,
     reference_revision: Annotated[str | None, typer.Option(help="The same for --reference.")] = None,
     token: Token = None,
+    method: Method = "nearest",
+    calibration: Calibration = None,
+    seed: Seed = 0,
 ) -> None:
     """Measure what each format costs a model in quality, or measure a checkpoint that is already quantized."""
     if more_formats and not formats:
         raise UsageError(f"unexpected argument {more_formats[0]!r}; formats follow --formats")
     names = ",".join([*(formats or []), *(more_formats or [])]).replace(",", " ").split()
-    chosen = {name: _parse(name) for name in names or (*jaxq.format_names(), _ROTATED)}
-    sample = _read(text)
+    chosen = {name: _parse(name) for name in names or _default_formats(method)}
+    if None in chosen.values() and method != "nearest":
+        raise UsageError(f"{_ROTATED} has no --method; measure it on its own")
+    if calibration and method != "gptq":
+        raise UsageError("--calibration is for --method gptq")
+    sample = (
+        read_text(text) if text else importlib.resources.files(__package__).joinpath("sample.txt").read_text("utf-8")
+    )
+    if (calibration_text := read_text(calibration) if calibration else None) == sample:
+        raise UsageError("the text to calibrate on is the one that is measured, which would flatter it; use another")
     try:
         from jaxq.cli import language_model, quality
+        from jaxq.cli.calibration import batches_for
     except ModuleNotFoundError as error:
         raise UsageError(f"eval needs {error.name}; install jaxq with its `models` extra") from error
 
@@ -60,16 +72,19 @@ def evaluate(
     if reference and (checkpoints[0].formats or _shapes(checkpoints[0]) != _shapes(checkpoints[1])):
         raise UsageError(f"{reference} is not the original of {model}: it must have the same weights, unquantized")
     if reference or checkpoints[0].formats:
-        if names:
+        if names or method != "nearest":
+            option = "--formats" if names else "--method"
             raise UsageError(
-                f"{model} is measured as it is stored; --formats is for an unquantized model, without --reference"
+                f"{model} is measured as it is stored; {option} is for an unquantized model, without --reference"
             )
         chosen = {}
     first = quality.as_stored(checkpoints[0], language_model.load(checkpoints[0]))
     stored = [quality.as_stored(each, language_model.load(each), "unquantized") for each in checkpoints[1:]]
     windows = language_model.windows(checkpoints[0], first.model, sample, tokens, window)
-    with progress_bar("Evaluating", (len(checkpoints) + len(chosen)) * len(windows)) as advance:
-        others = stored or (quality.in_format(checkpoints[0], first.model, *each) for each in chosen.items())
+    with calibrating():
+        fit = batches_for(checkpoints[0], first.model, calibration_text, seed) if method == "gptq" else _NO_DATA[method]
+    with calibrating(), progress_bar("Evaluating", (len(checkpoints) + len(chosen)) * len(windows)) as advance:
+        others = stored or (quality.in_format(checkpoints[0], first.model, *each, fit) for each in chosen.items())
         results = quality.measure(first, others, windows, advance)
     count = sum(each.numel() for each in windows)
     if as_json:
@@ -78,6 +93,13 @@ def evaluate(
     else:
         output.print(f"{model}: {count} tokens on {first.model.device.type}, computed in f32\n")
         _print_tables(results)
+
+
+def _default_formats(method: str) -> list[str]:
+    """A calibration takes minutes, and gains little at 8 bits."""
+    if method == "nearest":
+        return [*jaxq.format_names(), _ROTATED]
+    return [name for name in jaxq.format_names() if jaxq.get_format(name).codes_per_byte > 1]
 
 
 def _parse(name: str) -> jaxq.Format | None:
@@ -96,25 +118,6 @@ def _shapes(checkpoint: jaxq.Checkpoint) -> dict[str, list[int]]:
     }
 
 
-def _read(path: Path | None) -> str:
-    if path is None:
-        return importlib.resources.files(__package__).joinpath("sample.txt").read_text("utf-8")
-    try:
-        with resolve(path).open(encoding="utf-8-sig") as file:
-            text = file.read(_LARGEST_TEXT + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
-    if len(text) > _LARGEST_TEXT:
-        raise UsageError(f"{path} has more than {_LARGEST_TEXT:,} characters; pass its beginning")
-    if "\0" in text:
-        raise UsageError(f"{path} holds NUL characters, as UTF-16 and binary files do; save it as UTF-8")
-    if not text.strip():
-        raise UsageError(f"{path} is empty; pass a file with some text")
-    return text
-
-
 def _finite_or_null(fields: list[tuple[str, object]]) -> dict[str, object]:
     """JSON has no NaN or infinity."""
     return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}
@@ -122,7 +125,7 @@ def _finite_or_null(fields: list[tuple[str, object]]) -> dict[str, object]:
 
 def _print_tables(results: list["Quality"]) -> None:
     summary = table(["format"], ["size, MB", "perplexity", "KL", "top-1", "weight SQNR, dB"])
-    layers = table(["format", "worst layers"], ["SQNR, dB"])
+    layers = table(["format", "worst layers"], ["KL", "SQNR, dB"])
     for each in results:
         figures = (
             (each.size_bytes / 1e6, 1),
@@ -135,5 +138,5 @@ def _print_tables(results: list["Quality"]) -> None:
             each.format, *("-" if math.isnan(value) else f"{value:.{digits}f}" for value, digits in figures)
         )
         for rank, layer in enumerate(each.worst_layers):
-            layers.add_row("" if rank else each.format, layer.name, f"{layer.sqnr_db:.2f}")
+            layers.add_row("" if rank else each.format, layer.name, f"{layer.kl:.4f}", f"{layer.sqnr_db:.2f}")
     output.print(summary, *(("", layers) if layers.rows else ()))

@@ -1,6 +1,5 @@
 """Measures a quantized language model against its original."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,15 +10,20 @@ from transformers import PreTrainedModel
 
 import jaxq
 import torch_bridge
-from jaxq.cli.console import UsageError
+from jaxq.cli.calibration import sharing_parameters
+from jaxq.cli.console import reporting
+from torch_bridge.calibration.batches import Batch
 
-_WORST_LAYERS = 3
+_WORST_LAYERS, _TOKENS_FOR_DAMAGE = 3, 512
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
+    """`kl` estimates what rounding it alone would cost."""
+
     name: str
     sqnr_db: float
+    kl: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +53,21 @@ def as_stored(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, unquantized_n
     )
 
 
-def in_format(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, name: str, format: jaxq.Format | None) -> Candidate:
+def in_format(
+    checkpoint: jaxq.Checkpoint,
+    model: PreTrainedModel,
+    name: str,
+    format: jaxq.Format | None,
+    calibration: list[Batch] | str | None,
+) -> Candidate:
     """A quantized copy, or without a format a rotated one. In its size, what is not quantized counts as stored."""
-    sharing_parameters = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    try:
-        if format is None:
-            quantized = torch_bridge.rotate_model(sharing_parameters)
-        else:
-            quantized = torch_bridge.quantize_model(sharing_parameters, format)
-    except RuntimeError as error:
-        raise UsageError(str(error)) from error
+    if format is None:
+        quantized = torch_bridge.rotate_model(sharing_parameters(model))
+    else:
+        with reporting(f"Rounding to {name}") as progress:
+            quantized = torch_bridge.quantize_model(
+                sharing_parameters(model), format, calibration=calibration, progress=progress
+            )
     itemsize = max(checkpoint.entries.values(), key=lambda entry: entry.nbytes).dtype.itemsize
     weights = [module() for module in quantized.modules() if isinstance(module, torch_bridge.PackedWeight)]
     weights += [each.quantized_weight() for each in quantized.modules() if isinstance(each, torch_bridge.RotatedLinear)]
@@ -66,7 +75,7 @@ def in_format(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, name: str, fo
     return Candidate(name, quantized, as_stored(checkpoint, model).size_bytes - saved)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def measure(
     first: Candidate, others: Iterable[Candidate], windows: Sequence[torch.Tensor], advance: Callable[[], None]
 ) -> list[Quality]:
@@ -85,7 +94,9 @@ def measure(
     ]
     for name, model, size in others:
         figures = _compare((predict(model, window) for window in windows), originals, windows)
-        results.append(Quality(name, size, *figures, *_weight_errors(first.model, model)))
+        batch = {"input_ids": windows[0][None, :_TOKENS_FOR_DAMAGE], "use_cache": False}
+        damage = torch_bridge.measure_damage(first.model, model, [batch])
+        results.append(Quality(name, size, *figures, *_weight_errors(first.model, model, damage)))
     return results
 
 
@@ -102,21 +113,20 @@ def _compare(
     return loss.exp().item(), kl.item(), agreement.item()
 
 
-def _weight_errors(model: PreTrainedModel, quantized: PreTrainedModel) -> tuple[float, tuple[Layer, ...]]:
-    """The SQNR of all quantized weights together, and the layers with the lowest."""
+def _weight_errors(
+    model: PreTrainedModel, quantized: PreTrainedModel, damage: dict[str, float]
+) -> tuple[float, tuple[Layer, ...]]:
+    """The SQNR of all quantized weights together, and the layers with the most damage."""
     powers = {}
     for name, layer in quantized.named_modules():
         if isinstance(layer, torch_bridge.QuantizedLinear | torch_bridge.RotatedLinear):
             weight = torch_bridge.linear_weight(model.get_submodule(name))
             assert weight is not None
-            powers[name] = torch.stack([weight.square().sum(), (layer.weight - weight).square().sum()]).double()
+            powers[name] = _powers(weight, layer.weight)
         elif isinstance(layer, torch_bridge.PackedExperts):
             original = model.get_submodule(name)
-            for (own, stack), rounded in zip(original.named_parameters(), layer.decoded().parameters(), strict=True):
-                if stack.ndim == 3:
-                    powers[f"{name}.{own}"] = torch.stack(
-                        [stack.square().sum(), (rounded - stack).square().sum()]
-                    ).double()
+            pairs = zip(original.parameters(), layer.decoded().parameters(), strict=True)
+            powers[name] = torch.stack([_powers(stack, rounded) for stack, rounded in pairs if stack.ndim == 3]).sum(0)
 
     if not powers:
         return math.nan, ()
@@ -124,5 +134,10 @@ def _weight_errors(model: PreTrainedModel, quantized: PreTrainedModel) -> tuple[
     def decibels(power: torch.Tensor) -> float:
         return float("inf") if power[1] == 0 else 10 * (power[0] / power[1]).log10().item()
 
-    layers = sorted((Layer(name, decibels(power)) for name, power in powers.items()), key=lambda layer: layer.sqnr_db)
+    layers = sorted((Layer(name, decibels(powers[name]), damage[name]) for name in powers), key=lambda layer: -layer.kl)
     return decibels(torch.stack(list(powers.values())).sum(0)), tuple(layers[:_WORST_LAYERS])
+
+
+def _powers(weight: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
+    """Of the signal and of the noise."""
+    return torch.stack([weight.square().sum(), (rounded - weight).square().sum()]).double()

@@ -1,11 +1,14 @@
 """`quantize_params`."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxq.calibration import Fitting
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.typing import PyTree
@@ -14,6 +17,7 @@ from jaxq.runtime.dispatch import Target, target_for
 from jaxq.training.layer import Layer
 from jaxq.training.recipes import Recipe
 from jaxq.training.shards import quantized_weight
+from jaxq.transform.hessians import Hessians, hessians_of
 from jaxq.transform.layout import as_stored, regrouped
 from jaxq.transform.params import PackedParam, with_leaves
 from jaxq.transform.survey import Matrices, Survey
@@ -34,32 +38,66 @@ def quantize_params(
     format: Formats,
     act_format: str | Format | None = None,
     skip: Iterable[str] | None = None,
+    calibration: Iterable[PyTree] | str | None = None,
 ) -> PyTree:
     """`params`, with a `PackedParam` for each weight that `fn(params, *args)` multiplies by. `autocast(fn)` runs on it.
 
-    Each weight is rounded as training in that format rounds it.
+    Without `calibration`, each weight is rounded as training in that format rounds it.
 
     Args:
-        fn: It is traced, and not run.
+        fn: It is traced, and run only on the batches of a calibration.
         params: Any pytree.
         args: Examples of the other arguments.
         format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
         act_format: Quantizes each product's other operand too.
         skip: Patterns of the weights to leave. They replace the default: embeddings, heads and routers.
+        calibration: Batches of typical inputs, for GPTQ: each a tuple like `args`, or else the only argument.
+            "search" only searches scales, which needs no data.
     """
+    batches = _batches(calibration)
     act_format = None if act_format is None else get_format(act_format)
     traced = Traced(lambda params: fn(params, *args), params)
     survey = Survey(traced)
-    plan, packed = survey.plan(format, skip), {}
+    plan = survey.plan(format, skip)
     if not plan.formats:
         raise ValueError(f"no weight of the function's first argument would be packed:\n{plan}")
-    for name, own in plan.formats.items():
-        weight, matrices = traced.weights[name], survey.matrices[name]
-        layout = matrices.layout_of(weight.shape)
-        assert layout
-        q = _packed(target_for("quantize", None, weight), own, matrices, weight)
-        packed[name] = PackedParam(q, layout, act_format)
-    return with_leaves(params, packed)
+
+    def packed_by(quantize: Callable[[str, Format, Matrices, jax.Array], QArray]) -> PyTree:
+        packed = {}
+        for name, own in plan.formats.items():
+            weight, matrices = traced.weights[name], survey.matrices[name]
+            layout = matrices.layout_of(weight.shape)
+            assert layout
+            packed[name] = PackedParam(quantize(name, own, matrices, weight), layout, act_format)
+        return with_leaves(params, packed)
+
+    if calibration is None:
+        return packed_by(lambda _, own, matrices, w: _packed(target_for("quantize", None, w), own, matrices, w))
+    with Fitting() as fitting:
+        searched = packed_by(functools.partial(_fitted, fitting, None))
+        if not batches:
+            return searched
+        hessians = hessians_of(fn, searched, batches)
+        return packed_by(functools.partial(_fitted, fitting, hessians))
+
+
+def _batches(calibration: Iterable[PyTree] | str | None) -> Iterator[tuple[PyTree, ...]] | None:
+    if calibration is None or (isinstance(calibration, str) and calibration == "search"):
+        return None
+    if isinstance(calibration, str | Mapping | jax.Array | np.ndarray) or not (batches := list(calibration)):
+        raise ValueError("calibration must be 'search', or a list of at least one batch of the function's inputs")
+    return (each if isinstance(each, tuple) else (each,) for each in batches)
+
+
+def _fitted(
+    fitting: Fitting, hessians: Hessians | None, name: str, format: Format, matrices: Matrices, weight: jax.Array
+) -> QArray:
+    stack = regrouped(jnp.asarray(weight), as_stored(sum(matrices, ())), [*matrices])
+    members = [
+        fitting.fit(name, each, format, hessian=hessians.of(name, number, each.shape[1]) if hessians else None)
+        for number, each in enumerate(stack)
+    ]
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *members) if matrices.stack else members[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

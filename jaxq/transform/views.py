@@ -161,7 +161,11 @@ class PackedView(View):
         """Those that it holds: one, or a stack in the order of `stack_runs`."""
         if self.member is None:
             return self.source
-        return self.source[self.member + self._offsets(self.stack_runs) if self.stack_runs else self.member]
+        return self.source[self.indices() if self.stack_runs else self.member]
+
+    def indices(self) -> jax.Array:
+        """Those of `matrices` in the source."""
+        return self._offsets(self.stack_runs) + (0 if self.member is None else self.member)
 
     def laid_out(self, layout: Layout | None) -> Self | None:
         return super().laid_out(layout) if layout and all(map(self.axis_of, layout.runs)) else None

@@ -1,7 +1,7 @@
 """Quantizes a module tree's weights as a plan says, and builds the layers that hold them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +28,12 @@ class Packer:
         self._packed: dict[str, PackedWeight] = {}
         self._tied: dict[tuple[int, bool, jaxq.Format], PackedWeight] = {}
 
-    def add_model(self, model: nn.Module) -> None:
-        """Those of its weights that have not come yet."""
-        for name, format in self.formats.items():
+    def add_model(self, model: nn.Module, names: Iterable[str] | None = None) -> None:
+        """Those of its weights, or of these, that have not come yet."""
+        for name in self.formats if names is None else names:
             if name in self._packed or name in self._waiting:
                 continue
-            module = model.get_submodule(name.rpartition(".")[0])
+            format, module = self.formats[name], model.get_submodule(name.rpartition(".")[0])
             with offloading.onloaded(module):
                 parameter = module.get_parameter(name.rpartition(".")[2])
                 tie = id(parameter), self._plan[name].weight.is_transposed, format
@@ -52,13 +52,19 @@ class Packer:
         if weight.stacking:
             with naming(name):
                 members = stacks.members_of(values.detach(), name.rpartition(".")[2], weight.stacking)
-                self._packed[name] = PackedWeight(_quantized_stack(members, format))
+                self._packed[name] = PackedWeight(
+                    quantized_stack([_quantized_together(list(each), format) for each in members])
+                )
             return
         self._waiting[name] = values.detach().T if weight.is_transposed else values.detach()
-        fused = jaxq.plan.fused_with(name, self.formats) if format.two_level else [name]
-        group = [each for each in fused if self.formats[each] == format]
-        if self._waiting.keys() >= set(group):
+        if self._waiting.keys() >= set(group := self.group_of(name)):
             self._quantize(group)
+
+    def group_of(self, name: str) -> list[str]:
+        """The weights that share this one's global scale, itself included."""
+        format = self.formats[name]
+        fused = jaxq.plan.fused_with(name, self.formats) if format.two_level else [name]
+        return [each for each in fused if self.formats[each] == format]
 
     def layers(self, model: nn.Module, act_format: jaxq.Format | None) -> dict[str, nn.Module]:
         """The replacement of each module whose weights have come."""
@@ -113,21 +119,26 @@ def naming(weight: str) -> Iterator[None]:
         raise RuntimeError(f"cannot quantize {weight}: {error}") from error
 
 
+def shared_scale(matrices: Sequence[Tensor], format: jaxq.Format) -> float | None:
+    """The global scale for a group of several, if the format has one."""
+    is_shared = format.two_level and len(matrices) > 1
+    return jaxq.plan.shared_global_scale((ops.amax(each).item() for each in matrices), format) if is_shared else None
+
+
 def _quantized_together(matrices: Sequence[Tensor], format: jaxq.Format) -> list[QTensor]:
     """Under one global scale, if the format has one."""
     if matrices[0].is_meta:
         return [_on_meta(each.shape, format) for each in matrices]
-    is_shared = format.two_level and len(matrices) > 1
-    scale = jaxq.plan.shared_global_scale((ops.amax(each).item() for each in matrices), format) if is_shared else None
+    scale = shared_scale(matrices, format)
     # As a tensor, so that a new scale is not a new program.
     scales = [None if scale is None else each.new_full((), scale, dtype=torch.float32) for each in matrices]
     return [ops.quantize(each, format, scale=own) for each, own in zip(matrices, scales, strict=True)]
 
 
-def _quantized_stack(members: Tensor, format: jaxq.Format) -> QTensor:
-    """Of [E, members, out, in], each matrix as a file would hold it. An axis of one member is dropped."""
-    matrices = [q for expert in members for q in _quantized_together(list(expert), format)]
-    leading = members.shape[:2] if members.shape[1] > 1 else members.shape[:1]
+def quantized_stack(experts: Sequence[Sequence[QTensor]]) -> QTensor:
+    """Each expert's members as [E, members, out, in]. An axis of one member is dropped."""
+    matrices, format = [q for members in experts for q in members], experts[0][0].format
+    leading = (len(experts), len(experts[0])) if len(experts[0]) > 1 else (len(experts),)
 
     def stacked(parts: list[Tensor]) -> Tensor:
         as_bytes = torch.stack([each.reshape(-1).view(torch.uint8) for each in parts])
