@@ -73,11 +73,11 @@ def gptq(w: jax.Array, grid: Grid, hessian: jax.Array) -> tuple[jax.Array, jax.A
         errors, choices = carry
         own, rows, own_weights = (lax.dynamic_slice_in_dim(each, first, width) for each in (columns, feedback, weights))
         block, within = order[first] // block_width, lax.dynamic_slice_in_dim(rows, first, width, 1)
-        corrected, multiplier = own + rows @ errors, multipliers[block][:, block_of_row]
+        corrected, multiplier = own + jnp.matmul(rows, errors, precision="highest"), multipliers[block][:, block_of_row]
 
         def round_column(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             trial_errors, losses = state
-            target = corrected[j][None] + jnp.tensordot(within[j], trial_errors, 1)
+            target = corrected[j][None] + jnp.tensordot(within[j], trial_errors, 1, precision="highest")
             rounded = grid.rounded(target, multiplier)
             losses += own_weights[j] * jnp.square((target - rounded) / multiplier[:1])
             return trial_errors.at[j].set(own[j][None] - rounded), losses

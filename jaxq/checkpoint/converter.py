@@ -21,7 +21,7 @@ from jaxq.checkpoint.location import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, Js
 from jaxq.checkpoint.notes import Notes
 from jaxq.checkpoint.overlap import refuse_overlap
 from jaxq.checkpoint.reader import Checkpoint
-from jaxq.checkpoint.serving import dynamic_act_format, takes_static_activations
+from jaxq.checkpoint.serving import dynamic_act_format, static_act_format
 from jaxq.checkpoint.writer import write
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.format import Format, format_with
@@ -106,7 +106,7 @@ class Conversion:
                 "--activations dynamic needs FP8 or MX weights; NVFP4 activations need a calibrated scale, "
                 "so leave the option out, or pass --activations static"
             )
-        if activations == "static" and not all(map(takes_static_activations, self.plan.formats.values())):
+        if activations == "static" and not all(map(static_act_format, self.plan.formats.values())):
             raise ValueError("--activations static needs weights in fp8, fp8_row or nvfp4; pass --activations dynamic")
         self._dropped = self._outdated_scales()
         for name in self._dropped:
@@ -179,7 +179,9 @@ class Conversion:
         if self._is_dequantizing:
             return with_stacks_joined(LazyMapping(self._entries, dense), stacks)
         tensors = LazyMapping([*self._entries, *self.input_scales], dense, Notes(stacks=stacks, wide=self._tied))
-        act_format_for = dynamic_act_format if self.activations == "dynamic" else lambda _: None
+        act_format_for = {"dynamic": dynamic_act_format, "static": static_act_format}.get(
+            self.activations or "", lambda _: None
+        )
         return apply_plan(self.plan, tensors, act_format_for, self.quantizer)
 
     def _outdated_scales(self) -> list[str]:

@@ -20,6 +20,7 @@ _DYNAMIC = {
     "mxfp8": "mxfp8",
     "mxfp4": "mxfp4",
 }
+_STATIC = {"fp8": "fp8", "fp8_row": "fp8", "nvfp4": "nvfp4"}  # Those with a calibrated scale.
 _EXPERT = re.compile(r"experts\.\d+\.")
 _IN_JAXQ = "import torch_bridge before from_pretrained, or use torch_bridge.load_model"
 
@@ -29,8 +30,9 @@ def dynamic_act_format(format: Format) -> Format | None:
     return FORMATS[name] if name else None
 
 
-def takes_static_activations(format: Format) -> bool:
-    return _storage(format) in ("fp8", "fp8_row", "nvfp4")
+def static_act_format(format: Format) -> Format | None:
+    name = _STATIC.get(_storage(format))
+    return FORMATS[name] if name else None
 
 
 def transformers_objection(

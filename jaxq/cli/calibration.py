@@ -31,6 +31,8 @@ def batches_for(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, text: str |
                 *torch_bridge.sample_batches(model, sequences=_SEQUENCES, length=_LENGTH, seed=seed, progress=progress)
             ]
     windows = language_model.windows(checkpoint, model, text, len(text.encode()), _LENGTH)
+    if (count := sum(map(len, windows))) < _LENGTH:
+        raise UsageError(f"the text to calibrate on has {count} tokens; give at least {_LENGTH}, and better 16,000")
     whole = torch.stack([each for each in windows if len(each) == len(windows[0])])
     chosen = whole[np.sort(np.random.default_rng(seed).permutation(len(whole))[:_SEQUENCES])]
     return [{"input_ids": each, "use_cache": False} for each in chosen.split(_IN_A_BATCH)]

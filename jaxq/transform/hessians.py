@@ -35,7 +35,8 @@ class Hessians:
         rows = regrouped(x, contraction.x, [contraction.batch, contraction.rows, contraction.inputs]).astype(F32)
         sharing_rows = tuple(run for run in w.stack_runs if run not in contraction.batch)
         members = regrouped(w.indices(), w.stack_runs, [contraction.batch, sharing_rows])
-        moments = jnp.matmul(rows.mT, rows, precision="highest")
+        whole = jax.typeof(rows).sharding.update(spec=jax.P()) if any(jax.typeof(rows).sharding.spec) else None
+        moments = jnp.matmul(rows.mT, rows, precision="highest", out_sharding=whole)
         jax.debug.callback(functools.partial(self._add, w.name), members, moments)
         return on_packed(x, w, contraction, dtype, None)
 

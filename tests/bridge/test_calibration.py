@@ -81,6 +81,41 @@ def test_batches_meet_again_after_other_ways_and_a_layer_that_none_takes_is_name
     assert_same(model.experts[1].packed.codes, searched.experts[1].packed.codes)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.cell(self.cell(0 * x) + x)
+
+
+@torch.no_grad()
+def test_a_layer_that_is_called_twice_sees_both_calls_and_its_scale_loads():
+    original, x, formats = Recurrent(), 10 * rows(256), {"format": "fp8", "act_format": "fp8"}
+    model = torch_bridge.quantize_model(copy.deepcopy(original), **formats, calibration=[x], static_activations=True)
+    assert distance(model, original, x) < 0.06 * original(x).norm()
+    other = torch_bridge.quantize_model(Recurrent(), **formats)
+    other.load_state_dict(model.state_dict())
+    assert_same(other(x / 1000), model(x / 1000))
+
+
+def test_torchs_encoder_with_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), 1).eval()
+    batch = {"src": rows(256).view(8, 32, 32), "src_key_padding_mask": torch.arange(32) > torch.arange(24, 32)[:, None]}
+    with torch.inference_mode():
+        torch_bridge.quantize_model(encoder, "nvfp4", calibration=[batch])  # A fall back would warn, and so raise.
+    assert isinstance(encoder.layers[0].linear2, torch_bridge.QuantizedLinear)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_experts_refuse_static_scales():
+    with pytest.raises(RuntimeError, match="take no static scales"):
+        torch_bridge.quantize_model(
+            tiny("mixtral"), "fp8", act_format="fp8", calibration=[tokens(0)], static_activations=True
+        )
+
+
 def test_a_batch_that_fails_changes_nothing_and_leaves_no_thread():
     model, threads = two_layers(), threading.active_count()
     with pytest.raises(RuntimeError, match=r"0\.weight: it takes rows of 32"):
@@ -95,7 +130,7 @@ def test_a_batch_that_fails_changes_nothing_and_leaves_no_thread():
         ({"calibration": []}, "no batches"),
         ({"calibration": iter(lambda: torch.ones(1), None)}, "too many"),
         ({"calibration": torch.ones(4, 32)}, "pass a list"),
-        ({"calibration": ["some text"]}, "a tokenizer's result"),
+        ({"calibration": [["some text"]]}, "a tokenizer's result"),
         ({"calibration": "awq"}, "'search' or 'gptq'"),
         ({"calibration": "gptq"}, "no causal language model"),
         ({"calibration": "search", "act_format": "fp8", "static_activations": True}, "needs batches"),
@@ -142,3 +177,5 @@ def test_damage_is_near_the_divergence_with_one_layer_rounded():
         want, got = (each(x).log_softmax(-1) for each in (original, mixed))
         assert estimate == pytest.approx((want.exp() * (want - got)).sum(-1).mean().item(), rel=0.15)
     assert all(each.grad is None for each in original.parameters())
+    with pytest.raises(RuntimeError, match="works in place"):
+        torch_bridge.measure_damage(quantized, quantized, [x])

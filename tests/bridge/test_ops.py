@@ -70,6 +70,12 @@ def test_a_fused_feed_forward_layer_and_its_gradient(device):
     torch.testing.assert_close((got.float(), ours.grad.float()), (want, plain.grad), atol=0.03, rtol=0.02)
 
 
+def test_autocast_leaves_a_residual_wide(device):
+    x, w = torch.ones(3, 64, device=device), torch_bridge.quantize(torch.ones(8, 64, device=device), "mxfp4")
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(torch_bridge.linear(x, w, residual=x[:, :8] * 1001), x[:, :8] * 1065)
+
+
 def test_linear_and_its_gradients(device):
     x = randn(2, 5, 128, device=device, dtype=torch.float32).requires_grad_()
     bias = randn(16, device=device, dtype=torch.float32).requires_grad_()

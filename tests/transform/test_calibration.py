@@ -46,3 +46,13 @@ def test_a_branch_that_no_batch_takes_is_searched_and_named():
 def test_what_is_no_list_of_batches(calibration):
     with pytest.raises(ValueError, match="a list of at least one batch"):
         jaxq.quantize_params(FUNCTIONS["batched"][0], W, XS, format="nvfp4", calibration=calibration)
+
+
+def test_rows_that_are_split_between_devices():
+    fn, options = (lambda w, x: x @ w), {"format": "nvfp4"}
+    with jax.default_device(jax.devices("cpu")[0]):
+        want = jaxq.quantize_params(fn, W[0], XS[0], **options, calibration=[XS[0]])
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu")[:4])):
+        x = jax.device_put(XS[0], jax.P("rows"))
+        got = jaxq.quantize_params(fn, W[0], x, **options, calibration=[x])
+    assert np.mean(np.asarray(got.matrices.codes) == np.asarray(want.matrices.codes)) > 0.98

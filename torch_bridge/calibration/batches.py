@@ -4,8 +4,10 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import jax
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 
 from torch_bridge.nn import offloading
 from torch_bridge.runtime.typing import PyTree
@@ -22,6 +24,8 @@ _PLAIN_SAMPLING = {
     "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,
+    "min_p": 0.0,
+    "typical_p": 1.0,
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
     "pad_token_id": 0,  # No sequence ends early, but transformers warns without it.
@@ -37,8 +41,10 @@ def listed(batches: Iterable[Batch]) -> list[Batch]:
     if not 0 < len(taken) <= MOST_BATCHES:
         raise RuntimeError(f"there are {'too many' if taken else 'no'} batches; pass from 1 to {MOST_BATCHES}")
     for batch in taken:
-        if isinstance(batch, str) or not isinstance(batch, Tensor | Sequence | Mapping):
-            raise RuntimeError(f"a batch is a {type(batch).__name__}; pass tensors, such as a tokenizer's result")
+        if not any(
+            isinstance(each, Tensor) for each in jax.tree.leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+        ):
+            raise RuntimeError(f"a batch is a {type(batch).__name__} with no tensor; pass, say, a tokenizer's result")
     return taken
 
 
@@ -50,11 +56,14 @@ def call(model: nn.Module, batch: Batch) -> PyTree:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
+    """Without torch's fused encoder, which would read the layers' weights and never call them."""
+    modes, was_fused = {module: module.training for module in model.modules()}, mha.get_fastpath_enabled()
     try:
+        mha.set_fastpath_enabled(False)
         model.eval()
         yield
     finally:
+        mha.set_fastpath_enabled(was_fused)
         for module, mode in modes.items():
             module.training = mode
 
@@ -65,7 +74,7 @@ def sample_batches(
     """Text that one of transformers' causal language models writes by itself, each sequence from a random first token.
 
     Args:
-        model: Its temperature, top-k and top-p are ignored, so that the text is as varied as its predictions.
+        model: Its temperature, top-k and the like are ignored, so that the text is as varied as its predictions.
         sequences: How many. They are written side by side.
         length: Of each, in tokens, if the model takes so many.
         seed: The same one gives the same text on the same machine.
@@ -74,6 +83,8 @@ def sample_batches(
     config: PyTree = getattr(model, "config", None)
     if not getattr(model, "can_generate", bool)() or config.is_encoder_decoder:
         raise RuntimeError(f"a {type(model).__name__} is no causal language model, so pass batches of its inputs")
+    if sequences < 1 or length < 2:
+        raise RuntimeError(f"sequences is {sequences} and length {length}; ask for at least 1 of 2 tokens")
     length = min(length, getattr(config.get_text_config(), "max_position_embeddings", None) or length)
     embedding: nn.Embedding = model.get_input_embeddings()  # type: ignore[operator]
     device = offloading.execution_device(embedding) or embedding.weight.device

@@ -30,6 +30,8 @@ def measure_damage(
     """
     kinds = QuantizedLinear, PackedExperts, RotatedLinear
     layers = {name: each for name, each in quantized.named_modules() if isinstance(each, kinds)}
+    if any(isinstance(model.get_submodule(name), kinds) for name in layers):
+        raise RuntimeError("model is converted too; quantize_model works in place, so give that a deep copy")
     damage, predictions, random = dict.fromkeys(layers, 0.0), 0, torch.Generator().manual_seed(seed)
     probes: list[tuple[str, Tensor]] = []
 
@@ -46,7 +48,9 @@ def measure_damage(
             hooks.enter_context(model.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
         for batch in inputs.listed(batches) if layers else ():
             result = inputs.call(model, batch)
-            scores = (result if isinstance(result, Tensor) else result.logits).flatten(0, -2).float().log_softmax(-1)
+            if not isinstance(logits := getattr(result, "logits", result), Tensor):
+                raise RuntimeError(f"the model returns a {type(result).__name__}, but damage is measured on logits")
+            scores = logits.reshape(-1, logits.shape[-1]).float().log_softmax(-1)
             chosen = scores.gather(
                 1, scores.detach().exp().cpu().multinomial(1, generator=random).to(scores.device)
             ).sum()

@@ -32,6 +32,8 @@ class Fitter(Packer):
         self, act_format: jaxq.Format | None, is_static: bool, progress: batches.Progress | None
     ) -> dict[str, nn.Module]:
         """The replacement of each module. The model is left as it was."""
+        if is_static and (stack := next((name for name in self.formats if self._plan[name].weight.stacking), None)):
+            raise RuntimeError(f"experts such as {stack} take no static scales; skip them, or keep activations dynamic")
         layers: dict[str, nn.Module] = {}
         weights: dict[nn.Module, list[str]] = {}
         for name in self.formats:
@@ -42,9 +44,10 @@ class Fitter(Packer):
             self._calls = calls
             self.add_model(self._model, weights.pop(module))
             layers.update(own := self.layers(self._model, act_format))
-            for layer in own.values():
+            for name, layer in own.items():
                 if act_format and is_static and calls and isinstance(layer, QuantizedLinear):
-                    layer.act_scale = _static_scale(calls, act_format).to(layer.packed.codes.device)
+                    with naming(name):
+                        layer.act_scale = _static_scale(calls, act_format).to(layer.packed.codes.device)
             if progress:
                 progress(total - len(weights), total)
             return _stand_in(next(iter(own.values())), offloading.is_offloaded(module))
@@ -95,7 +98,7 @@ def _static_scale(calls: Sequence[Arguments], act_format: jaxq.Format) -> Tensor
     """That of the largest input, as `QuantizedLinear` holds it."""
     largest = torch.stack([ops.amax(x).float() for x, *_ in calls]).max()
     if not 0 < largest < torch.inf:
-        raise RuntimeError(f"a layer's largest input is {largest.item()}, which gives no scale; use other batches")
+        raise RuntimeError(f"its largest input is {largest.item()}, which gives no scale; use other batches")
     q = ops.quantize(largest.expand(1, 2), act_format)
     return (q.scales if q.global_scale is None else q.global_scale).reshape(()).view(torch.int32).clone()
 

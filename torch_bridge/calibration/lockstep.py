@@ -3,8 +3,10 @@
 Each batch's forward pass has a thread, so that it can wait at a layer for the others. Only one thread runs at a time.
 """
 
+import collections
 import concurrent.futures
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -33,13 +35,17 @@ class _Stopped(BaseException):
 
 
 def in_lockstep(passes: Sequence[Callable[[], object]], layers: Sequence[nn.Module], visit: Visit) -> None:
-    """Visits each layer that is called, with the arguments of all passes. The result stands in for it from then on."""
-    order, stand_ins = {layer: number for number, layer in enumerate(layers)}, dict[nn.Module, TreeFunction]()
+    """Visits each layer that is called, with the arguments of all passes. The result stands in for it from then on.
+
+    A layer cannot wait for its own second call, so those that have one are visited first.
+    """
+    stand_ins = {layer: visit(layer, calls) for layer, calls in _repeated_calls(passes, layers).items()}
+    order, is_inference = {layer: number for number, layer in enumerate(layers)}, torch.is_inference_mode_enabled()
     reports: queue.SimpleQueue[_Waiting | BaseException | None] = queue.SimpleQueue()
     waiting, is_over = list[_Waiting](), threading.Event()
 
     def forward(layer: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        arguments = inspect.signature(type(layer).forward).bind(layer, *args, **kwargs).args[1:]
+        arguments = _positional(layer, *args, **kwargs)
         if layer not in stand_ins:
             reports.put(own := _Waiting(layer, arguments, queue.SimpleQueue()))
             if is_over.is_set() or not own.may_go_on.get():
@@ -48,7 +54,7 @@ def in_lockstep(passes: Sequence[Callable[[], object]], layers: Sequence[nn.Modu
 
     def run(own_pass: Callable[[], object]) -> None:
         try:
-            with torch.no_grad():
+            with torch.inference_mode(is_inference), torch.no_grad():
                 own_pass()
             reports.put(None)
         except BaseException as error:
@@ -82,6 +88,36 @@ def in_lockstep(passes: Sequence[Callable[[], object]], layers: Sequence[nn.Modu
                 each.may_go_on.put(False)
 
 
+def _repeated_calls(
+    passes: Sequence[Callable[[], object]], layers: Sequence[nn.Module]
+) -> dict[nn.Module, list[Arguments]]:
+    """All calls, on the unchanged model, of the layers that the first pass calls more than once."""
+    counts = collections.Counter[nn.Module]()
+    _watch(passes[:1], layers, lambda layer, _: counts.update([layer]))
+    calls: dict[nn.Module, list[Arguments]] = {layer: [] for layer, count in counts.items() if count > 1}
+    if calls:
+        _watch(passes, list(calls), lambda layer, arguments: calls[layer].append(copy.deepcopy(arguments)))
+    return calls
+
+
+@torch.no_grad()
+def _watch(
+    passes: Sequence[Callable[[], object]], layers: Sequence[nn.Module], note: Callable[[nn.Module, Arguments], None]
+) -> None:
+    def hook(layer: nn.Module, args: Arguments, kwargs: dict[str, PyTree]) -> None:
+        note(layer, _positional(layer, *args, **kwargs))
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        for own_pass in passes:
+            own_pass()
+
+
+def _positional(layer: nn.Module, /, *args: PyTree, **kwargs: PyTree) -> Arguments:
+    return inspect.signature(type(layer).forward).bind(layer, *args, **kwargs).args[1:]
+
+
 @contextlib.contextmanager
 def _intercepted(layers: Sequence[nn.Module], forward: TreeFunction) -> Iterator[None]:
     """As accelerate does it, since a hook cannot keep a layer from running."""
@@ -93,6 +129,4 @@ def _intercepted(layers: Sequence[nn.Module], forward: TreeFunction) -> Iterator
             else:
                 undo.callback(attributes.pop, "forward")
             attributes["forward"] = functools.partial(forward, layer)
-            # Any hook keeps torch's fused encoder from reading the weight and skipping the call.
-            undo.enter_context(layer.register_forward_pre_hook(lambda *_: None))
         yield

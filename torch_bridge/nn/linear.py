@@ -14,6 +14,7 @@ from torch_bridge.nn.decoded import DecodedWeight
 from torch_bridge.runtime import private, shortcut
 from torch_bridge.runtime.dtypes import to_torch_dtype
 from torch_bridge.runtime.qtensor import QTensor
+from torch_bridge.runtime.typing import PyTree
 
 _INTEGERS = {1: torch.uint8, 4: torch.int32}
 
@@ -108,6 +109,13 @@ class QuantizedLinear(KeepsBits, nn.Linear):
     def extra_repr(self) -> str:
         formats = self.packed.format.name + ("" if self.act_format is None else f", act_format={self.act_format.name}")
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, format={formats}"
+
+    def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, *others: PyTree) -> None:
+        """A calibrated state brings its static scale."""
+        stored = state.get(f"{prefix}act_scale")
+        if stored is not None and self.act_scale is None and self.act_format and self.act_format.has_outer_scale:
+            self.act_scale = torch.empty_like(stored, dtype=torch.int32, device=self.packed.codes.device)
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
         act_scale = None if self.act_scale is None else self.act_scale.view(torch.float32)

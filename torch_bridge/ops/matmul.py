@@ -30,16 +30,14 @@ def linear(
     fast_accum: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.linear`. Under autocast, floating-point arguments are cast as `torch.nn.functional.linear`'s are."""
-    op, rows = (_linear, (x,)) if residual is None else (_residual_linear, (x, residual))
-    return op(
-        *under_autocast(*rows, w, bias),
-        act_format=act_format,
-        act_scale=act_scale,
-        out_dtype=out_dtype,
-        fast_accum=fast_accum,
-        backend=backend,
-    )
+    """`jaxq.linear`. Under autocast, x, w and bias are cast as torch's own are, and a residual keeps its type."""
+    cast, w, bias = under_autocast(x, w, bias)
+    options = {"act_format": act_format, "act_scale": act_scale, "fast_accum": fast_accum, "backend": backend}
+    if residual is None:
+        return _linear(cast, w, bias, out_dtype=out_dtype, **options)
+    if isinstance(residual, torch.Tensor) and torch.is_autocast_enabled(residual.device.type):
+        out_dtype = out_dtype or residual.dtype
+    return _residual_linear(cast, residual, w, bias, out_dtype=out_dtype, **options)
 
 
 def swiglu_linear(

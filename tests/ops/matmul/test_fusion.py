@@ -119,9 +119,7 @@ def test_few_rows_are_rounded_in_the_product_as_quantize_rounds_them(m, k, name,
     identity = jaxq.QArray.from_parts(np.eye(k).astype(E4M3), 1.0, "fp8")
     product = jax.jit(functools.partial(jaxq.linear, act_format=name, act_scale=scale, out_dtype=F32))
     assert [each.op for each in jaxq.explain(product, x, identity).choices] == ["linear"]
-    np.testing.assert_array_equal(
-        product(x, identity), oracle.decode(oracle.quantize(x, name, scale=scale)).astype(F32)
-    )
+    np.testing.assert_array_equal(product(x, identity), oracle.quantize(x, name, scale=scale).exact)
 
 
 @pytest.mark.gpu
@@ -130,5 +128,5 @@ def test_rounding_in_the_product_keeps_zeros_and_confines_nan(name):
     x, w, bias = layer(4, 200, 2880, name, BF16)
     x[1], x[2, 7], x[3, -1] = 0, np.nan, np.inf
     got = np.asarray(jaxq.linear(x, w, bias, act_format="fp8_row", out_dtype=F32))
-    assert_product(got[:2], exact_product(oracle.quantize(x[:2], "fp8_row"), w, bias), 1e-5)
+    assert_product(got[:2], exact_product(oracle.quantize(x[:2], "fp8_row").exact, w, bias), 1e-5)
     assert np.isnan(got[2:]).all()

@@ -19,13 +19,14 @@ from jaxq.gpu.mosaic.fragments import QUAD, accumulator_columns, accumulator_ind
 from jaxq.gpu.mosaic.indices import split
 from jaxq.gpu.mosaic.pipeline import Turn
 from jaxq.gpu.mosaic.scheduler import TileScheduler, WorkTile
-from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M
+from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M, Tiling
 from jaxq.ops.matmul.mosaic import promotion
 from jaxq.ops.matmul.mosaic.packed import decode
 from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop, Scales
 from jaxq.ops.matmul.product import Product
 
 _STRIP = 64  # Of columns, which TMA stores at once.
+_LONGEST_K = 4096  # TMA saves about 1 us a tile on an H100, but each step is then slower.
 
 
 class Fp8BlocksMainloop(Mainloop):
@@ -89,9 +90,9 @@ class TmaFp8BlocksMainloop(Fp8BlocksMainloop):
     """For a result that needs only a cast, and leaves by TMA unless an expert's rows end inside a warpgroup's."""
 
     @staticmethod
-    def can_store(product: Product) -> bool:
-        is_bare = not product.factors and not product.fusion.has_join
-        return is_bare and product.batch == 1 and product.sizes[1] % _STRIP == 0
+    def suits(product: Product, tile: Tiling) -> bool:
+        (_, n, k), is_bare = product.sizes, not product.factors and not product.fusion.has_join
+        return is_bare and product.batch == 1 and tile.m > WGMMA_M and n % _STRIP == 0 and k <= _LONGEST_K
 
     @classmethod
     def scratch_types(cls, scheduler: TileScheduler, product: Product, out_dtype: np.dtype) -> tuple[PyTree, ...]:

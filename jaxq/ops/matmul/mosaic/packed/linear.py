@@ -17,7 +17,7 @@ from jaxq.formats.qarray import Operand, QArray
 from jaxq.gpu.mosaic.epilogue.registers import COLUMN_MULTIPLE
 from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES
 from jaxq.gpu.mosaic.scheduler import PairScheduler, SplitKScheduler, TileScheduler
-from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M, Tiling
+from jaxq.gpu.mosaic.tiling import K_BLOCK, Tiling
 from jaxq.ops.matmul.mosaic.packed import decode, operands, tiles
 from jaxq.ops.matmul.mosaic.packed.casting import CastingMainloop
 from jaxq.ops.matmul.mosaic.packed.fp8_blocks import Fp8BlocksMainloop, TmaFp8BlocksMainloop
@@ -94,7 +94,7 @@ def linear(
     few_rows = CastingMainloop if product.fusion.act_format else MmaMainloop
     if left.values.dtype == F16 and operands.outgrows_f16(w.format) and not is_promoted and few_rows is MmaMainloop:
         product = dataclasses.replace(product, w=operands.within_f16(product.w))
-    blocks = TmaFp8BlocksMainloop if tile.m > WGMMA_M and TmaFp8BlocksMainloop.can_store(product) else Fp8BlocksMainloop
+    blocks = TmaFp8BlocksMainloop if TmaFp8BlocksMainloop.suits(product, tile) else Fp8BlocksMainloop
     mainloops = Mainloops(blocks, blocks) if is_fp8 else Mainloops(few_rows, WgmmaMainloop)
     out = multiply(product, mainloops, tile, F32 if out_dtype in FP8_DTYPES else out_dtype, device, parts)
     out = out.reshape(*result_shape(x, w, groups)[:-1], -1)
