@@ -19,8 +19,7 @@ W = normal((N, K), F32) * np.linspace(0.01, 1, N, dtype=F32)[:, None]
 X = normal((1024, K), F32, 1) @ (normal((K, K), F32, 2) * np.geomspace(1, 0.03, K, dtype=F32)[:, None])
 HESSIAN = X.T @ X
 every_format = pytest.mark.parametrize(
-    "name",
-    [each if each in ("nvfp4", "fp8_row") else pytest.param(each, marks=pytest.mark.slow) for each in oracle.FORMATS],
+    "name", [each if each == "nvfp4" else pytest.param(each, marks=pytest.mark.slow) for each in oracle.FORMATS]
 )
 
 

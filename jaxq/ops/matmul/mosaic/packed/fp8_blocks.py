@@ -26,7 +26,6 @@ from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop, Scales
 from jaxq.ops.matmul.product import Product
 
 _STRIP = 64  # Of columns, which TMA stores at once.
-_LONGEST_K = 4096  # TMA saves about 1 us a tile on an H100, but each step is then slower.
 
 
 class Fp8BlocksMainloop(Mainloop):
@@ -91,8 +90,8 @@ class TmaFp8BlocksMainloop(Fp8BlocksMainloop):
 
     @staticmethod
     def suits(product: Product, tile: Tiling) -> bool:
-        (_, n, k), is_bare = product.sizes, not product.factors and not product.fusion.has_join
-        return is_bare and product.batch == 1 and tile.m > WGMMA_M and n % _STRIP == 0 and k <= _LONGEST_K
+        is_bare = not product.factors and not product.fusion.has_join
+        return is_bare and product.batch == 1 and tile.m > WGMMA_M and product.sizes[1] % _STRIP == 0
 
     @classmethod
     def scratch_types(cls, scheduler: TileScheduler, product: Product, out_dtype: np.dtype) -> tuple[PyTree, ...]:
