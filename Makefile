@@ -52,7 +52,7 @@ test-latest: .venv-latest/ready
 
 # Compiles every kernel for an H100. It needs no GPU.
 test-h100: .venv-h100/ready
-	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q -n auto tests/h100
+	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q -n auto --dist worksteal tests/h100
 
 # On a GPU. Only with this allocator does the sanitizer know where each array ends. It can crash if it follows subprocesses.
 test-memcheck: .venv/ready

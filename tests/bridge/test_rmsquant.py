@@ -13,7 +13,7 @@ def arguments(rows, device, magnitude=1):
     with torch.device(device):
         x, weight = (magnitude * torch.randn(rows, WIDTH)).bfloat16(), torch.randn(WIDTH).bfloat16()
         permutation, signs = torch.randperm(WIDTH).int(), (2 * torch.randint(0, 2, (WIDTH,)) - 1).char()
-        return x, weight, permutation, signs, torch.linspace(-0.065, 0.065, 15)
+    return x, weight, permutation, signs, torch.linspace(-0.065, 0.065, 15, device=device)
 
 
 def in_eager_torch(x, weight, permutation, signs, bounds):

@@ -12,14 +12,15 @@ from tests import oracle
 from tests.oracle import BF16, E2M1, E4M3, F32
 from tests.support import assert_same_parts, normal
 
-pytestmark = pytest.mark.unoptimized
+pytestmark = [pytest.mark.unoptimized, pytest.mark.slow]
 
 N, K = 40, 72  # Blocks at both edges are partial.
 W = normal((N, K), F32) * np.linspace(0.01, 1, N, dtype=F32)[:, None]
 X = normal((1024, K), F32, 1) @ (normal((K, K), F32, 2) * np.geomspace(1, 0.03, K, dtype=F32)[:, None])
 HESSIAN = X.T @ X
+_KINDS = "fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4"  # The others repeat their blocks and scales.
 every_format = pytest.mark.parametrize(
-    "name", [each if each == "nvfp4" else pytest.param(each, marks=pytest.mark.slow) for each in oracle.FORMATS]
+    "name", [each if each in _KINDS else pytest.param(each, marks=pytest.mark.gpu) for each in oracle.FORMATS]
 )
 
 
@@ -94,7 +95,6 @@ def test_zeros_and_extreme_sizes_are_kept_and_nan_spreads_as_in_quantize(name):
     np.testing.assert_array_equal(np.isnan(oracle.decode(q)), np.isnan(oracle.quantize(w, name).exact))
 
 
-@pytest.mark.slow
 def test_a_stack_under_jit_keeps_its_type_and_a_fixed_global_scale():
     one = functools.partial(fit, format="nvfp4", scale=2.0**-9)
     stack = np.stack([W, -W]).astype(BF16)

@@ -1,6 +1,5 @@
 """`jaxq convert` and `jaxq inspect`."""
 
-import functools
 import json
 import os
 import shutil
@@ -248,9 +247,10 @@ def test_bad_paths_and_a_lack_of_memory_get_a_message(jaxq_command, source, tmp_
             status, _, errors = jaxq_command(*arguments)
             assert (status, message in errors) == (2, True)
     # A GPU's compiler would refuse this size before anything is allocated.
-    for allocate in (np.empty, functools.partial(jax.numpy.zeros, device=jax.devices("cpu")[0])):
+    for allocate in (np.empty, jax.numpy.zeros):
         monkeypatch.setattr(jaxq.Checkpoint, "dense", lambda *_, allocate=allocate: np.asarray(allocate(2**58, "u1")))
-        status, _, errors = jaxq_command("convert", source, tmp_path / "out", "--format", "fp8")
+        with jax.default_device(jax.devices("cpu")[0]):
+            status, _, errors = jaxq_command("convert", source, tmp_path / "out", "--format", "fp8")
         assert (status, "out of memory" in errors, (tmp_path / "out").exists()) == (2, True, False)
 
 

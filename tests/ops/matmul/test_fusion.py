@@ -59,6 +59,7 @@ def test_swiglu_joins_the_rounded_halves(m, n, k, name, act_format, dtype):
     assert_product(jaxq.swiglu_linear(*operands, **options), swiglu(jaxq.linear(*operands, **options)), 1e-6)
 
 
+@pytest.mark.slow
 @every_backend
 def test_both_with_leading_axes(backend):
     x, w, residual = normal((2, 3, 64)), jaxq.quantize(normal((16, 64), seed=1) / 8, "fp8_row"), normal((2, 3, 16))
