@@ -1,7 +1,7 @@
 """`quantize_params`."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -81,12 +81,12 @@ def quantize_params(
         return packed_by(functools.partial(_fitted, fitting, hessians))
 
 
-def _batches(calibration: Iterable[PyTree] | str | None) -> Iterator[tuple[PyTree, ...]] | None:
+def _batches(calibration: Iterable[PyTree] | str | None) -> list[tuple[PyTree, ...]]:
     if calibration is None or (isinstance(calibration, str) and calibration == "search"):
-        return None
+        return []
     if isinstance(calibration, str | Mapping | jax.Array | np.ndarray) or not (batches := list(calibration)):
         raise ValueError("calibration must be 'search', or a list of at least one batch of the function's inputs")
-    return (each if isinstance(each, tuple) else (each,) for each in batches)
+    return [each if isinstance(each, tuple) else (each,) for each in batches]
 
 
 def _fitted(

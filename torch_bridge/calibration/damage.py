@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_bridge.calibration import batches as inputs
+from torch_bridge.calibration.lockstep import positional
 from torch_bridge.nn.linear import QuantizedLinear
 from torch_bridge.nn.packed_experts import PackedExperts
 from torch_bridge.nn.rotated import RotatedLinear
@@ -35,10 +36,10 @@ def measure_damage(
     damage, predictions, random = dict.fromkeys(layers, 0.0), 0, torch.Generator().manual_seed(seed)
     probes: list[tuple[str, Tensor]] = []
 
-    def add_probe(name: str, _module: nn.Module, args: PyTree, kwargs: PyTree, result: Tensor) -> Tensor:
+    def add_probe(name: str, module: nn.Module, args: PyTree, kwargs: PyTree, result: Tensor) -> Tensor:
         """The derivative in a probe is that in the direction of a row's error."""
         with torch.no_grad():
-            error = layers[name](*args, *kwargs.values()) - result
+            error = layers[name](*positional(module, *args, **kwargs)) - result
         probes.append((name, result.new_zeros((*result.shape[:-1], 1), requires_grad=True)))
         return result + probes[-1][1] * error
 

@@ -45,7 +45,7 @@ def in_lockstep(passes: Sequence[Callable[[], object]], layers: Sequence[nn.Modu
     waiting, is_over = list[_Waiting](), threading.Event()
 
     def forward(layer: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        arguments = _positional(layer, *args, **kwargs)
+        arguments = positional(layer, *args, **kwargs)
         if layer not in stand_ins:
             reports.put(own := _Waiting(layer, arguments, queue.SimpleQueue()))
             if is_over.is_set() or not own.may_go_on.get():
@@ -105,7 +105,7 @@ def _watch(
     passes: Sequence[Callable[[], object]], layers: Sequence[nn.Module], note: Callable[[nn.Module, Arguments], None]
 ) -> None:
     def hook(layer: nn.Module, args: Arguments, kwargs: dict[str, PyTree]) -> None:
-        note(layer, _positional(layer, *args, **kwargs))
+        note(layer, positional(layer, *args, **kwargs))
 
     with contextlib.ExitStack() as hooks:
         for layer in layers:
@@ -114,7 +114,8 @@ def _watch(
             own_pass()
 
 
-def _positional(layer: nn.Module, /, *args: PyTree, **kwargs: PyTree) -> Arguments:
+def positional(layer: nn.Module, /, *args: PyTree, **kwargs: PyTree) -> Arguments:
+    """A packed layer takes the same arguments, but may call them by other names."""
     return inspect.signature(type(layer).forward).bind(layer, *args, **kwargs).args[1:]
 
 
