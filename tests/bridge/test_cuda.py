@@ -20,6 +20,7 @@ from torch_bridge.runtime.cache import Cache
 from torch_bridge.runtime.recording.steps import Slot
 
 pytestmark = pytest.mark.gpu
+replay = pytest.importorskip("torch_bridge.runtime.recording.replay")  # It needs CUDA's bindings.
 
 TABLE = np.linspace(0, 1, 256 * 256, dtype=np.float32).reshape(256, 256)
 
@@ -36,6 +37,7 @@ PROGRAMS = {
     "sort, gather and copy": lambda x: (x[jnp.argsort(x[:, 0])], x, jnp.sort(x.ravel())),
     "memset": lambda x: (jnp.zeros((512, 512)), jnp.zeros((1024, 256), x.dtype).at[jnp.arange(256) * 3].set(x)),
     "constant beside a temporary": lambda x: jnp.cumsum(x.astype(jnp.float32) * TABLE, 0).T @ TABLE,
+    "slices": lambda x: (x[128:], x[:1], jnp.concatenate([x[200:], x[:56]]), x[:128, :64] @ x[192:, 128:]),
     "counted loop": lambda x: jax.lax.scan(lambda carry, row: (carry + row, carry * row), x[0], x[:5])[1],
 }
 
@@ -95,6 +97,45 @@ def test_rmsquant_in_a_graph(rows, exact_sizes, monkeypatch):
     graph, outputs = captured(torch_bridge.rmsquant, *inputs)
     graph.replay()
     assert all(map(torch.equal, outputs, want))
+
+
+@pytest.mark.parametrize(("act_format", "is_copied"), [(None, False), ("fp8_row", False), ("nvfp4", True)])
+def test_rows_are_padded_by_a_copy_only_if_they_share_a_scale(act_format, is_copied, monkeypatch):
+    monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
+    x, q = randn(64, 512, device="cuda"), torch_bridge.quantize(randn(256, 512, device="cuda", seed=1), "nvfp4")
+    x[37:] = 0
+    want = torch_bridge.linear(x, q, act_format=act_format)[:37]
+    x[37:50], x[50:] = torch.nan, 1e30
+    copies, pad = [], replay.Recording._padded
+    monkeypatch.setattr(replay.Recording, "_padded", lambda *args: copies.append(args) or pad(*args))
+    assert_same(torch_bridge.linear(x[:37], q, act_format=act_format), want)
+    assert bool(copies) == is_copied
+
+
+def test_nothing_is_read_past_an_allocation():
+    torch.cuda.empty_cache()
+    x = torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    end = next(s["address"] + s["total_size"] for s in torch.cuda.memory_snapshot() if _holds(s, x))
+    assert replay._can_read(x, end - x.data_ptr())
+    assert not replay._can_read(x, end - x.data_ptr() + 1)
+
+
+def _holds(segment, t):
+    return 0 <= t.data_ptr() - segment["address"] < segment["total_size"]
+
+
+@torch.no_grad()
+def test_warm_experts_go_straight_to_their_plan(monkeypatch):
+    def layer(seed):
+        weights = (randn(4, 128, 128, device="cuda", seed=seed + index) / 8 for index in range(3))
+        return torch_bridge.Experts(*(torch_bridge.quantize(w, "nvfp4") for w in weights))
+
+    first, second, (weights, ids) = layer(0), layer(3), randn(2, 4, device="cuda").topk(2)
+    x = randn(2, 128, device="cuda")
+    want = torch_bridge.moe(x, second, ids, weights)
+    first(x, ids, weights)
+    monkeypatch.setattr(torch_bridge.nn.experts, "moe", None)
+    assert_same(second(x, ids, weights), want)
 
 
 def test_a_graph_outlives_the_caches(monkeypatch):

@@ -3,12 +3,14 @@
 from typing import Self
 
 import jax
+import torch
 from torch import Tensor, nn
 
 import jaxq
-from torch_bridge.nn.linear import PackedWeight, refuse_other_encodings
+from torch_bridge.nn.linear import PackedWeight, as_stored, refuse_other_encodings
 from torch_bridge.ops.arguments import Format
 from torch_bridge.ops.experts import Stacked, moe
+from torch_bridge.runtime import shortcut
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.transfer import to_torch
 from torch_bridge.runtime.typing import PyTree
@@ -60,12 +62,21 @@ class Experts(nn.Module):
         return module
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return moe(x, self, ids, weights)
+        inputs = x, ids, weights
+        if torch.compiler.is_compiling() or self.shared is not None or not _are_on_a_gpu(inputs):
+            return self._moe(*inputs)
+        if not ((gate_up := as_stored(self.gate_up)) and (down := as_stored(self.down))):
+            return self._moe(*inputs)
+        stored = *gate_up[1], *down[1], self.gate_up_bias, self.down_bias
+        return shortcut.call(self._moe, (gate_up[0], down[0], self.variant), inputs, stored)
 
     def stacked(self) -> Stacked:
         gate_up, down = [each() if isinstance(each, PackedWeight) else each for each in (self.gate_up, self.down)]
         shared = None if self.shared is None else self.shared.stacked()
         return Stacked(gate_up, down, self.gate_up_bias, self.down_bias, shared, self.variant)
+
+    def _moe(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return moe(x, self, ids, weights)
 
     def _hold(self, layer: Stacked) -> None:
         super().__init__()
@@ -78,3 +89,8 @@ class Experts(nn.Module):
         self.shared: Experts | None = layer.shared
         self.variant = layer.variant
         self.register_load_state_dict_pre_hook(refuse_other_encodings)
+
+
+def _are_on_a_gpu(inputs: tuple[Tensor, ...]) -> bool:
+    """On the CPU, `moe` checks each call's ids."""
+    return all(isinstance(t, Tensor) and t.is_cuda for t in inputs)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Hashable
 
 import torch
 from torch import nn
@@ -41,6 +42,16 @@ class PackedWeight(KeepsBits):
         return QTensor(
             self.codes.view(self._codes_dtype), self.scales.view(self._scales_dtype), global_scale, self.format
         )
+
+
+def as_stored(packed: object) -> tuple[Hashable, list[torch.Tensor | None]] | None:
+    """What a `PackedWeight`'s buffers mean, and the buffers; or None if calling it might give anything else."""
+    if type(packed) is not PackedWeight or private.has_forward_hooks(packed):
+        return None
+    own = private.members(packed)
+    if "codes" not in own or "scales" not in own or "global_scale" not in own:  # They are parametrized, say.
+        return None
+    return (packed.format, packed._scales_dtype), [own["codes"], own["scales"], own["global_scale"]]
 
 
 class QuantizedLinear(KeepsBits, nn.Linear):
@@ -100,11 +111,11 @@ class QuantizedLinear(KeepsBits, nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return self._product(x)
-        packed, bias, act_scale = private.members(self, "packed", "bias", "act_scale")
-        if type(packed) is not PackedWeight or private.has_forward_hooks(packed):
+        own = private.members(self)
+        if "bias" not in own or "act_scale" not in own or not (weight := as_stored(own.get("packed"))):
             return self._product(x)
-        stored = *private.members(packed, "codes", "scales", "global_scale"), bias, act_scale
-        return shortcut.call(self._product, (packed.format, packed._scales_dtype, self.act_format), x, stored)
+        stored = *weight[1], own["bias"], own["act_scale"]
+        return shortcut.call(self._product, (weight[0], self.act_format), (x,), stored)
 
     def extra_repr(self) -> str:
         formats = self.packed.format.name + ("" if self.act_format is None else f", act_format={self.act_format.name}")

@@ -29,7 +29,7 @@ def _linear_in_jax(x: PyTree, rotation: Rotation | None, *args: PyTree, **option
 
 _quantize = define_op("quantize_rotated", _quantize_in_jax, differentiable=False, row_arguments=1)
 _dequantize = define_op("dequantize_rotated", _dequantize_in_jax, differentiable=False, row_arguments=1)
-_linear = define_op("rotated_linear", _linear_in_jax, row_arguments=1)
+_linear = define_op("rotated_linear", _linear_in_jax, row_arguments=1, by_row=True)
 
 
 def rotation(width: int, seed: int = 0, *, device: torch.device | str | None = None) -> Rotation:
@@ -102,7 +102,7 @@ def described(value: object) -> str:
     return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-_rmsquant = define_op("rmsquant", jaxq.rmsquant, differentiable=False, row_arguments=1)
+_rmsquant = define_op("rmsquant", jaxq.rmsquant, differentiable=False, row_arguments=1, by_row=True)
 
 
 def rmsquant(

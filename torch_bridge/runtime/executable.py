@@ -60,13 +60,13 @@ class Executable:
         """Only the bytes of the plain inputs count, with zeros if they are short. Outputs are cut to their shapes."""
         device = self._device
         outputs = [
-            torch.empty(wanted, dtype=dtype, device=device)
-            if math.prod(wanted) == size
+            torch.empty(size=wanted, dtype=dtype, device=device)  # By name, it is parsed sooner.
+            if wanted == shape or math.prod(wanted) == size
             else torch.empty(shape, dtype=dtype, device=device).resize_(wanted)  # It keeps the larger storage.
             for (shape, size, dtype), wanted in zip(self._outputs, output_shapes, strict=True)
         ]
         if self._recording is not None:
-            self._recording.launch(inputs, outputs)
+            self._recording.launch(inputs, outputs, self._program.mixes_rows)
         elif self._compiled is not None:
             self._run_through_dlpack(self._compiled, inputs, outputs)
         return outputs

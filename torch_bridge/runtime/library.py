@@ -29,9 +29,9 @@ def apply(program: Program, tensors: list[Tensor], differentiable: bool = True) 
     return plans.run(program, tensors)
 
 
-def is_unwatched(tensors: list[Tensor]) -> bool:
-    """Whether no part of torch has to learn of a call on these."""
-    return not (_needs_the_dispatcher(tensors) or _needs_gradients(tensors) or private.has_tangents(tensors))
+def is_watched(tensors: list[Tensor]) -> bool:
+    """Whether some part of torch has to learn of a call on these."""
+    return _needs_the_dispatcher(tensors) or _needs_gradients(tensors) or private.has_tangents(tensors)
 
 
 def _needs_the_dispatcher(tensors: list[Tensor]) -> bool:

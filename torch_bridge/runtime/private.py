@@ -29,14 +29,13 @@ def is_any_autocast_enabled() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
-def members(module: torch.nn.Module, *names: str) -> list[PyTree]:
-    """`getattr` of its parameters, buffers or children, many times sooner."""
-    own = module._parameters | module._buffers | module._modules
-    return [own[name] if name in own else getattr(module, name) for name in names]
+def members(module: torch.nn.Module) -> dict[str, PyTree]:
+    """Its parameters, buffers and children, many times sooner than `getattr` gives them."""
+    return {**module._parameters, **module._buffers, **module._modules}
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
 
 
 def has_tangents(tensors: Sequence[torch.Tensor]) -> bool:

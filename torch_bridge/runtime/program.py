@@ -29,6 +29,7 @@ class Program:
         row_results: How many of the result's first members then get them too. None says that their shapes tell.
         is_wide: Whether a constant asks for a 64-bit type.
         row_rank: How many axes one row of the first input has.
+        mixes_rows: False if the rows that are added may hold anything, since no other row's result depends on them.
         pull_backs: The programs derived from this one, which live as long as it does.
     """
 
@@ -38,6 +39,7 @@ class Program:
     row_results: int | None = None
     is_wide: bool = False
     row_rank: int = 1
+    mixes_rows: bool = True
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
 
     def __call__(self, *arrays: jax.Array) -> PyTree:

@@ -11,7 +11,7 @@ from torch_bridge.runtime.devices import jax_device
 from torch_bridge.runtime.dtypes import to_jax_dtype
 from torch_bridge.runtime.qtensor import QTensor, as_qarray, as_qtensor
 
-_CPU_ALIGNMENT, _CUDA_ALIGNMENT = 64, 256  # What XLA's kernels may assume of a buffer.
+_CPU_ALIGNMENT, CUDA_ALIGNMENT = 64, 256  # What XLA's kernels may assume of a buffer.
 
 
 @overload
@@ -71,7 +71,7 @@ def plain(t: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA can read it: compact, aligned, and without lazy flags. It is copied only if need be."""
     if t.layout is not torch.strided:
         raise RuntimeError(f"the tensor's layout is {t.layout}, which JAX cannot take; call .to_dense() first")
-    alignment = _CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT
+    alignment = CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT
     if t.is_contiguous() and not (t.data_ptr() % alignment or t.is_neg() or t.is_conj()):
         return t
     return _unpacked(t).clone(memory_format=torch.contiguous_format).resolve_conj().resolve_neg()

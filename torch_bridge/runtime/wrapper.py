@@ -53,6 +53,7 @@ class Definition:
         row_results: As for `Program`.
         row_rank: As for `Program`.
         flattens_rows: Whether `fn` takes all leading axes as one, even for a format whose blocks span rows.
+        by_row: Whether a row's result depends on no other row, unless a format takes one scale from them all.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Definition:
     row_results: int | None = None
     row_rank: int = 1
     flattens_rows: bool = False
+    by_row: bool = False
 
     def specialize(self, structure: PyTreeDef, *leaves: Hashable) -> Program:
         """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
@@ -76,14 +78,17 @@ class Definition:
             return _convert(self.fn(*args, **kwargs), jaxq.QArray, as_qtensor)
 
         args, _ = jax.tree.unflatten(structure, leaves)
-        can_pad = self.flattens_rows or not any(map(_has_tall_blocks, leaves))
+        formats = [jaxq.get_format(leaf) for leaf in leaves if _is_format(leaf)]
+        # Blocks that span rows would be cut differently once rows are flattened.
+        can_pad = self.flattens_rows or all(each.block[0] in (1, None) for each in formats)
+        mixes_rows = not self.by_row or any(each.has_outer_scale for each in formats)
         padded = _count_tensors(args[: self.row_arguments]) if can_pad else 0
         has_rows = tuple(index < padded for index in range(_count_tensors(leaves)))
         wide = any(isinstance(leaf, torch.dtype) and is_wide(to_jax_dtype(leaf)) for leaf in leaves)
         # A user's constants may differ and yet print alike.
         text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
         name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-        return register(Program(name, function, has_rows, self.row_results, wide, self.row_rank))
+        return register(Program(name, function, has_rows, self.row_results, wide, self.row_rank, mixes_rows))
 
 
 Specializer = Callable[[PyTreeDef, Sequence[Hashable]], Program]
@@ -161,7 +166,5 @@ def _count_tensors(tree: PyTree) -> int:
     return sum(leaf is Tensor for leaf in jax.tree.leaves(tree))
 
 
-def _has_tall_blocks(leaf: PyTree) -> bool:
-    """Whether this is a format whose blocks span rows, and so would be cut differently once rows are flattened."""
-    is_format = isinstance(leaf, jaxq.Format) or (isinstance(leaf, str) and leaf in jaxq.format_names())
-    return is_format and jaxq.get_format(leaf).block[0] not in (1, None)
+def _is_format(leaf: PyTree) -> bool:
+    return isinstance(leaf, jaxq.Format) or (isinstance(leaf, str) and leaf in jaxq.format_names())

@@ -34,15 +34,18 @@ class Recording:
         self._context, self._device = context, device
         self._lock = threading.Lock()
 
-    def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """An input that is shorter than it was in the recording is padded with zeros."""
+    def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], needs_zeros: bool = True) -> None:
+        """An input that is shorter than it was in the recording is copied, and padded with zeros.
+
+        Unless the program `needs_zeros`, whatever follows the input in memory serves as its padding, if anything does.
+        """
         stream = private.current_stream(self._device.index)
         driver.cuCtxPushCurrent(self._context)  # The thread may have another device's, or none yet.
         try:
             if stream and driver.cuStreamIsCapturing(stream)[1]:
                 _captured.add(self)
             tensors = [
-                t if t.nbytes == size else self._padded(t, size, stream)
+                t if t.nbytes == size or (not needs_zeros and _can_read(t, size)) else self._padded(t, size, stream)
                 for t, size in zip(inputs, self._sizes, strict=False)
             ]
             tensors += [*outputs, self._scratch(self._temporary_size)] if self._temporary_size else outputs
@@ -65,3 +68,9 @@ class Recording:
     def _scratch(self, size: int) -> Tensor:
         """It may be dropped as soon as the steps are launched: torch reuses it only for later work on this stream."""
         return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+
+def _can_read(t: Tensor, size: int) -> bool:
+    """So many bytes from its start. torch cuts tensors from larger allocations, which last as long as any of them."""
+    status, start, length = driver.cuMemGetAddressRange(t.data_ptr() + t.nbytes - 1)
+    return not status and t.data_ptr() + size <= int(start) + length
