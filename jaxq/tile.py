@@ -1,11 +1,18 @@
 """`quantize`, `dequantize` and `fake_quantize` for a tile inside your own Pallas kernel.
 
 They give the bits that the ops give for the tile as a whole array, so per-tensor and global scales are the
-tile's own. E8M0 scales are `uint8` here, since Triton has no such type.
+tile's own. E8M0 scales are `uint8` here, since Pallas has no such type.
 
-By default they use integer arithmetic, which runs through Triton and in the interpreter alike. `ptx=True`
-uses NVIDIA's instructions: the same bits, several times sooner, but only through Triton.
+In a Mosaic GPU kernel, say where the tile's values lie. `layout="strided"` is for a tile that was loaded, and
+`layout="wgmma"` for an accumulator or an operand of `wgmma`. On a CPU it changes nothing, so the kernel can be
+interpreted.
+
+Otherwise they use integer arithmetic, which runs through Triton and in the interpreter alike. `ptx=True`
+uses NVIDIA's instructions there: the same bits, several times sooner, but only through Triton.
 """
+
+from collections.abc import Callable
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +24,13 @@ from jaxq.formats.format import Format, get_format
 from jaxq.formats.primitives import PORTABLE, Primitives
 from jaxq.formats.qarray import QArray
 from jaxq.formats.scales import fixed_scale
+from jaxq.formats.typing import PyTree
 from jaxq.runtime import arguments
+from jaxq.runtime.device import device_for
 
 __all__ = ["dequantize", "fake_quantize", "quantize"]
+
+Layout = Literal["strided", "wgmma"]
 
 
 def quantize(
@@ -28,22 +39,33 @@ def quantize(
     *,
     scale: jax.Array | float | None = None,
     mask: jax.Array | None = None,
+    layout: Layout | None = None,
     ptx: bool = False,
 ) -> QArray:
     """Codes and scales for a tile [rows, columns]. Elements where `mask` is False count as zero."""
-    format = get_format(format)
-    x, outer = _prepare(x, format, scale, mask, ptx)
-    codes, scales = blocks.quantize(x, outer, None, format, _primitives(ptx))
-    # Triton cannot reshape to a scalar, but can sum to one.
-    global_scale = jnp.sum(outer) if outer is not None and format.two_level else None
-    return QArray(codes, scales, global_scale, format, x.dtype)
+    known = _storable(get_format(format), layout)
+
+    def of_tile(primitives: Primitives, x: jax.Array, scale: jax.Array | None) -> QArray:
+        outer = _outer_scale(x, scale, known, primitives)
+        codes, scales = blocks.quantize(x, outer, None, known, primitives)
+        # Triton cannot reshape to a scalar, but can sum to one.
+        return QArray(codes, scales, jnp.sum(outer) if outer is not None and known.two_level else None, known, x.dtype)
+
+    return _run(of_tile, layout, ptx, *_checked(x, known, scale, mask))
 
 
-def dequantize(q: QArray, dtype: DTypeLike | None = None, *, ptx: bool = False) -> jax.Array:
+def dequantize(
+    q: QArray, dtype: DTypeLike | None = None, *, layout: Layout | None = None, ptx: bool = False
+) -> jax.Array:
     """The values of a tile from `quantize`, or of `QArray(codes, scales, global_scale, format)` from loaded tiles."""
-    dtype = arguments.dtype("dtype", q.source_dtype if dtype is None else dtype)
-    global_scale = None if q.global_scale is None else jnp.broadcast_to(q.global_scale, (1,) * q.ndim)
-    return blocks.dequantize(q.codes, q.scales, global_scale, get_format(q.format), dtype, _primitives(ptx))
+    known = _storable(get_format(q.format), layout)
+    wide = arguments.dtype("dtype", q.source_dtype if dtype is None else dtype)
+
+    def of_tile(primitives: Primitives, q: QArray) -> jax.Array:
+        global_scale = None if q.global_scale is None else jnp.broadcast_to(q.global_scale, (1,) * q.ndim)
+        return blocks.dequantize(q.codes, q.scales, global_scale, known, wide, primitives)
+
+    return _run(of_tile, layout, ptx, q)
 
 
 def fake_quantize(
@@ -53,30 +75,49 @@ def fake_quantize(
     scale: jax.Array | float | None = None,
     mask: jax.Array | None = None,
     dtype: DTypeLike | None = None,
+    layout: Layout | None = None,
     ptx: bool = False,
 ) -> jax.Array:
     """`dequantize(quantize(x, format), dtype)`, without the packing."""
-    format = get_format(format)
-    x, outer = _prepare(x, format, scale, mask, ptx)
-    dtype = arguments.dtype("dtype", x.dtype if dtype is None else dtype)
-    return blocks.fake_quantize(x, outer, None, format, dtype, _primitives(ptx))
+    known = get_format(format)
+    x, scale = _checked(x, known, scale, mask)
+    wide = arguments.dtype("dtype", x.dtype if dtype is None else dtype)
+
+    def of_tile(primitives: Primitives, x: jax.Array, scale: jax.Array | None) -> jax.Array:
+        return blocks.fake_quantize(x, _outer_scale(x, scale, known, primitives), None, known, wide, primitives)
+
+    return _run(of_tile, layout, ptx, x, scale)
 
 
-def _prepare(
-    x: jax.Array, format: Format, scale: jax.Array | float | None, mask: jax.Array | None, ptx: bool
+def _storable(format: Format, layout: Layout | None) -> Format:
+    if layout == "wgmma" and format.codes_per_byte > 1:
+        raise ValueError(f"{format.name}'s packed codes have no 'wgmma' layout; use fake_quantize, or a strided tile")
+    return format
+
+
+def _checked(
+    x: jax.Array, format: Format, scale: jax.Array | float | None, mask: jax.Array | None
 ) -> tuple[jax.Array, jax.Array | None]:
     x = arguments.quantizable(arguments.array("x", x, min_ndim=2), format)
-    if mask is not None:
-        x = jnp.where(mask, x, 0)
-    scale = arguments.scale("scale", scale, format)
+    return x if mask is None else jnp.where(mask, x, 0), arguments.scale("scale", scale, format)
+
+
+def _outer_scale(x: jax.Array, scale: jax.Array | None, format: Format, primitives: Primitives) -> jax.Array | None:
     if scale is not None:
-        return x, fixed_scale(jnp.full((1,) * x.ndim, scale, F32))
-    return x, blocks.outer_scale(x, format, _primitives(ptx)) if format.has_outer_scale else None
+        return fixed_scale(jnp.full((1,) * x.ndim, scale, F32))
+    return blocks.outer_scale(x, format, primitives) if format.has_outer_scale else None
 
 
-def _primitives(ptx: bool) -> Primitives:
-    if not ptx:
-        return PORTABLE
-    from jaxq.gpu.triton.ptx import PTX  # A JAX release may lack Pallas Triton.
+def _run(function: Callable[..., PyTree], layout: Layout | None, ptx: bool, *args: PyTree) -> PyTree:
+    """The back ends are imported late, since a JAX release may lack one."""
+    if layout not in (None, *get_args(Layout)):
+        raise ValueError(f"layout is {layout!r}; pass 'strided' or 'wgmma' in a Mosaic GPU kernel, and else None")
+    if layout is not None and not device_for().interprets:
+        from jaxq.gpu.mosaic.simt.warpgroup import Warpgroup
 
-    return PTX
+        return Warpgroup(args[0].shape, layout == "wgmma").apply(function, *args)
+    if layout is None and ptx:
+        from jaxq.gpu.triton.ptx import PTX
+
+        return function(PTX, *args)
+    return function(PORTABLE, *args)

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 
 import hypothesis
@@ -39,18 +40,21 @@ def _optimizations(request):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """A test that names Triton is skipped with a jax that has none."""
+    """A test that names Triton is skipped where there is none."""
     try:
         return (yield)
     except (ValueError, AssertionError) as error:
-        if "backend='triton' cannot be imported" in str(error) and not HAS_TRITON:
-            pytest.skip("this jax has no Pallas Triton")
+        if re.search("backend='triton' (cannot be imported|is hidden)", str(error)) and not HAS_TRITON:
+            pytest.skip("Pallas Triton is gone, or hidden")
         raise
 
 
-@pytest.fixture(scope="session", params=["xla", "triton"])
+@pytest.fixture(scope="session", params=["xla", "triton", pytest.param("mosaic", marks=pytest.mark.gpu)])
 def backend(request):
-    """Each back end of the ops other than products. Pallas is compiled on a GPU, and interpreted without one."""
+    """Each back end of the ops other than products. Triton is compiled on a GPU, and interpreted without one.
+
+    Mosaic is slow to interpret, so on a CPU `tests/gpu/test_simt.py` stands in for these cases.
+    """
     return request.param
 
 

@@ -16,7 +16,8 @@ from tests import oracle
 from tests.oracle import BF16
 
 ROOT = pathlib.Path(__file__).parents[1]
-HAS_TRITON = jax.__version_info__ < (0, 12, 2)
+HAS_TRITON = jax.__version_info__ < (0, 12, 2) and os.environ.get("JAXQ_TRITON") != "off"
+KERNEL_BACKENDS = ("triton", "mosaic") if HAS_TRITON else ("mosaic",)
 every_backend = pytest.mark.parametrize("backend", ["xla", "triton", "mosaic"])
 
 

@@ -8,7 +8,7 @@ import jax
 from jaxq.formats.typing import PyTree
 from jaxq.runtime.cards import generation_of
 
-HOPPER, BLACKWELL = (9, 0), (10, 0)
+FP8_CARDS, HOPPER, BLACKWELL = (8, 9), (9, 0), (10, 0)
 _USUAL_SM_COUNT = 132
 
 
@@ -36,6 +36,14 @@ class Device:
             return "cannot be interpreted on several CPU devices at once"
         return None
 
+    def cannot_run_mosaic_simt(self) -> str | None:
+        """Kernels that use neither TMA nor `wgmma`."""
+        if self.interprets:
+            return None
+        if self.capability is None or self.capability < FP8_CARDS:
+            return _needs_fp8(self.name)
+        return None if self.runs_mosaic_ptx else "needs jax 0.11"
+
     @property
     def has_block_scaling(self) -> bool:
         return self.capability is not None and self.capability >= BLACKWELL
@@ -44,12 +52,16 @@ class Device:
         return None if self.interprets or self.has_block_scaling else f"needs a Blackwell GPU, not {self.name}"
 
     def cannot_run_triton(self) -> str | None:
-        if not self.interprets and (self.capability is None or self.capability < (8, 9)):
-            return f"needs an NVIDIA GPU with FP8 (compute capability 8.9 or later), not {self.name}"
+        if not self.interprets and (self.capability is None or self.capability < FP8_CARDS):
+            return _needs_fp8(self.name)
         return None
 
 
 CPU = Device("cpu")
+
+
+def _needs_fp8(name: str) -> str:
+    return f"needs an NVIDIA GPU with FP8 (compute capability 8.9 or later), not {name}"
 
 
 def home_of(*arrays: PyTree) -> jax.Device:

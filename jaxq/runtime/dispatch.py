@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import importlib.util
+import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -13,7 +14,7 @@ from jaxq.formats.typing import PyTree
 from jaxq.runtime import private_jax
 from jaxq.runtime.call import call_kernel
 from jaxq.runtime.device import CPU, Device, device_for
-from jaxq.runtime.kernel import Kernel
+from jaxq.runtime.kernel import Kernels
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -26,6 +27,7 @@ KERNEL_BACKENDS = {
     "triton": Device.cannot_run_triton,
 }
 BACKENDS = (*KERNEL_BACKENDS, "xla")
+TRITON_SWITCH = "JAXQ_TRITON"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,17 +120,24 @@ class Target:
             return "would only be interpreted on a CPU"
         if private_jax.vmapped_mesh_axes():
             return "cannot run under a vmap whose batch is split between devices, which a leading axis can be"
+        if backend == "triton" and hides_triton():
+            return f"is hidden by {TRITON_SWITCH}=off"
         try:
             kernel = _kernels_beside(reference, backend).get(reference)
         except ImportError as error:
             return f"cannot be imported with jax {jax.__version__} ({error})"
         if kernel is None:
             return "has no kernel for this op"
-        return (
-            KERNEL_BACKENDS[backend](self.device)
-            or kernel.cannot_run(*args, **options, device=self.device)
-            or (None if self.backend else kernel.is_slower(*args, **options))
-        )
+        cannot_run_on = kernel.cannot_run_on or KERNEL_BACKENDS[backend]
+        if objection := cannot_run_on(self.device) or kernel.cannot_run(*args, **options, device=self.device):
+            return objection
+        is_slower = None if self.backend else kernel.yields_to_triton(*args, **options)
+        return is_slower if is_slower and self._objection("triton", reference, args, options) is None else None
+
+
+def hides_triton() -> bool:
+    """As if this jax had none. Set the variable before the first op is traced."""
+    return os.environ.get(TRITON_SWITCH) == "off"
 
 
 def target_for(op: str, backend: str | None, *arrays: PyTree) -> Target:
@@ -137,7 +146,7 @@ def target_for(op: str, backend: str | None, *arrays: PyTree) -> Target:
     return Target(op, backend, device_for(*arrays))
 
 
-def _kernels_beside(reference: Reference, backend: str) -> Mapping[Reference, Kernel]:
+def _kernels_beside(reference: Reference, backend: str) -> Kernels:
     """Those of its op family. They are imported on first use, since a JAX release may lack a Pallas back end."""
     module = f"{reference.__module__.removesuffix('.reference')}.{backend}"
     return importlib.import_module(module).KERNELS if importlib.util.find_spec(module) else {}

@@ -7,7 +7,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxq.formats.typing import Memory
 
@@ -35,7 +34,8 @@ class Groups:
         height, most = plan(rows, len(sizes))
         sizes = sizes if sizes.dtype.itemsize >= 4 else sizes.astype(jnp.int32)
         ends = jnp.minimum(jnp.cumsum(jnp.clip(sizes, 0, rows), dtype=jnp.int32), rows)
-        *tiles, count = cut(jnp.diff(ends, prepend=np.int32(0)), ends, jnp.arange(most, dtype=jnp.int32), height)
+        experts, numbers = (jnp.arange(each, dtype=jnp.int32) for each in (len(sizes), most))
+        *tiles, count = cut(jnp.diff(ends, prepend=np.int32(0)), ends, experts, numbers, height)
         return cls(jnp.stack(tiles), count[None], height)
 
 
@@ -46,11 +46,13 @@ def plan(rows: int, experts: int) -> tuple[int, int]:
     return height, (rows + (height - 1) * min(experts, rows)) // height
 
 
-def cut(sizes: jax.Array, ends: jax.Array, numbers: jax.Array, height: int) -> tuple[jax.Array, ...]:
+def cut(
+    sizes: jax.Array, ends: jax.Array, experts: jax.Array, numbers: jax.Array, height: int
+) -> tuple[jax.Array, ...]:
     """The expert, top row and end of these tiles, and the count. It has no gather, so that kernels can share it."""
     counts = (sizes + (height - 1)) >> (height.bit_length() - 1)
     within = numbers[:, None] - (jnp.cumsum(counts, dtype=jnp.int32) - counts)[None, :]
     is_own = (within >= 0) & (within < counts[None, :])
     tops = (ends - sizes)[None, :] + within * height
-    columns = lax.broadcasted_iota(jnp.int32, within.shape, 1), tops, jnp.minimum(tops + height, ends[None, :])
+    columns = experts[None, :], tops, jnp.minimum(tops + height, ends[None, :])
     return *(jnp.where(is_own, each, 0).sum(1, jnp.int32) for each in columns), counts.sum(dtype=jnp.int32)

@@ -1,8 +1,10 @@
 """What an op family tells the dispatcher about a kernel."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
+
+from jaxq.runtime.device import Device
 
 PDL_PREFIX = "jaxq_pdl_"  # Of a kernel that itself waits for the one before it, and so may be launched early.
 
@@ -13,17 +15,19 @@ def _no_objection(*_args: object, **_options: object) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """Three functions of the reference's arguments.
+    """The first three are functions of the reference's arguments.
 
     Attributes:
         run: The kernel. It also takes `device`.
         cannot_run: Why it does not support these arguments, or None. It takes `device` too.
-        is_slower: Why the next back end would be faster for them, or None.
+        yields_to_triton: Why Triton's kernel, where that can run, would be faster for them, or None.
+        cannot_run_on: The same for a device, in place of its back end's usual rule.
     """
 
     run: Callable[..., object]
     cannot_run: Callable[..., str | None] = _no_objection
-    is_slower: Callable[..., str | None] = _no_objection
+    yields_to_triton: Callable[..., str | None] = _no_objection
+    cannot_run_on: Callable[[Device], str | None] | None = None
 
     @classmethod
     def chosen_by(cls, choose: Callable[..., "Kernel"]) -> Self:
@@ -31,5 +35,8 @@ class Kernel:
         return cls(
             lambda *args, **options: choose(*args).run(*args, **options),
             lambda *args, **options: choose(*args).cannot_run(*args, **options),
-            lambda *args, **options: choose(*args).is_slower(*args, **options),
+            lambda *args, **options: choose(*args).yields_to_triton(*args, **options),
         )
+
+
+Kernels = Mapping[Callable[..., object], Kernel]  # By the reference function that each stands in for.

@@ -1,5 +1,6 @@
 """Every use of a private name of JAX or jaxlib, and so of MLIR. Mosaic GPU is imported only where it is used."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -90,7 +91,7 @@ def registers_of(value: Lowered) -> list[Register]:
 
     if isinstance(value, ir.Value):
         return [address_of(value, bits=64) if isinstance(value.type, ir.MemRefType) else value]
-    if not value.shape:
+    if math.prod(value.shape) == 1:
         return list(value.registers.flat)
     return [vector.extract(run, [], [index]) for run in value.registers.flat for index in range(run.type.shape[0])]
 

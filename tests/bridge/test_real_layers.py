@@ -20,10 +20,7 @@ def layers():
 @pytest.mark.parametrize("name", jaxq.format_names())
 def test_quantizers(name, layers):
     for tensor in layers["11.mlp.down_proj"]:
-        on_gpu, on_cpu = (
-            torch_bridge.quantize(tensor.cuda(), name, backend="triton"),
-            torch_bridge.quantize(tensor, name),
-        )
+        on_gpu, on_cpu = (torch_bridge.quantize(tensor.cuda(), name), torch_bridge.quantize(tensor, name))
         assert_same(on_gpu.codes, on_cpu.codes)
         assert_same(on_gpu.scales, on_cpu.scales)
 

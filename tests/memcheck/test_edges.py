@@ -31,12 +31,13 @@ def weight(shape, name, seed=1):
 
 @pytest.mark.parametrize("shape", [(1, 2), (3, 133, 202)], ids=str)
 @pytest.mark.parametrize("name", jaxq.format_names())
-def test_quantizers(name, shape):
+@both_backends
+def test_quantizers(name, shape, backend):
     def all_three(x, backend):
         q = jaxq.quantize(x, name, backend=backend)
         return q, jaxq.dequantize(q, backend=backend), jaxq.fake_quantize(x, name, backend=backend)
 
-    for pair in results(all_three, "triton", normal(shape)):
+    for pair in results(all_three, backend, normal(shape)):
         assert_same_bits(*pair)
 
 
@@ -50,14 +51,16 @@ def test_quantizers(name, shape):
     ],
     ids=["amax", "act_qdq", "per tile", "stochastic"],
 )
-def test_other_roundings(op):
-    for pair in results(op, "triton", normal((131, 416))):
+@both_backends
+def test_other_roundings(op, backend):
+    for pair in results(op, backend, normal((131, 416))):
         assert_same_bits(*pair)
 
 
-def test_swiglu():
+@both_backends
+def test_swiglu(backend):
     x = normal((37, 416))
-    assert_near(results(jaxq.swiglu_qdq, "triton", x, -x, x[:, 0].astype(F32), limit=10), 0.1)
+    assert_near(results(jaxq.swiglu_qdq, backend, x, -x, x[:, 0].astype(F32), limit=10), 0.1)
 
 
 @both_backends
@@ -136,10 +139,11 @@ def test_expert_layers_with_ids_out_of_range(tokens, count, backend):
     assert_near(results(jaxq.moe, backend, normal((tokens, 192)), *layer), 2e-2)
 
 
-def test_markov_logits_with_a_token_out_of_range():
+@both_backends
+def test_markov_logits_with_a_token_out_of_range(backend):
     w1, w2, tokens = normal((1001, 48)), normal((1001, 48), seed=1), np.int32([1000, 0, 1001, -1, 7])
     cache = jaxq.markov_cache(w1, w2, np.int32([7]))
-    assert_near(results(jaxq.markov_logits, "triton", normal((5, 1001), F32), tokens, w1, w2, cache))
+    assert_near(results(jaxq.markov_logits, backend, normal((5, 1001), F32), tokens, w1, w2, cache))
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_delayed", "fp8_row", "fp8_block"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import pytest
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, E4M3, F32
-from tests.support import assert_same_bits, assert_same_parts, normal
+from tests.support import KERNEL_BACKENDS, assert_same_bits, assert_same_parts, normal
 
 
 @pytest.mark.parametrize("name", oracle.FORMATS)
@@ -161,17 +162,17 @@ def test_parts_that_no_longer_fit_are_refused():
 @pytest.mark.gpu
 @pytest.mark.large
 def test_offsets_do_not_wrap_in_arrays_of_5_and_3_gib():
-    for rows in (5 * 2**16, 3 * 2**16):
-        q, total, products = last_row_through_kernels(rows)
+    for rows, backend in itertools.product((5 * 2**16, 3 * 2**16), KERNEL_BACKENDS):
+        q, total, products = last_row_through_kernels(rows, backend)
         assert np.asarray(q).astype(F32).tolist() == [384] * 2**14
         assert total == 3 * 2**14
         assert all(y[0, -1] == y.sum() == 384 * 2**14 for y in products)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def last_row_through_kernels(rows):
-    q = jaxq.quantize(jnp.zeros((rows, 2**14), BF16).at[-1].set(3), "mxfp8", backend="triton")
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def last_row_through_kernels(rows, backend):
+    q = jaxq.quantize(jnp.zeros((rows, 2**14), BF16).at[-1].set(3), "mxfp8", backend=backend)
     x, w = (jaxq.QArray.from_parts(codes, 1.0, "fp8") for codes in (jnp.ones((1, 2**14), E4M3), q.codes))
-    products = [jaxq.linear(x, w, out_dtype=F32, backend=backend) for backend in ("triton", "mosaic")]
+    products = [jaxq.linear(x, w, out_dtype=F32, backend=backend)]
     products.append(jaxq.linear(jnp.full((1, 2**14), 128, BF16), q, out_dtype=F32))
-    return q.codes[-1], jaxq.dequantize(q, backend="triton").sum(dtype=F32), products
+    return q.codes[-1], jaxq.dequantize(q, backend=backend).sum(dtype=F32), products

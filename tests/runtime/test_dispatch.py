@@ -10,6 +10,8 @@ from jaxq.runtime import private_jax
 from tests.oracle import BF16
 from tests.support import HAS_TRITON, normal, rmsquant_inputs, run_python
 
+HAS_PTX = jax.__version_info__ >= (0, 11)
+
 
 def explain_product(rows, columns, depth, **options):
     w = jax.eval_shape(lambda w: jaxq.quantize(w, "fp8"), jax.ShapeDtypeStruct((columns, depth), BF16))
@@ -25,8 +27,8 @@ def on(device_kind):
     [
         ((4096, 4096, 4096), "fp8", "mosaic", "linear: mosaic on NVIDIA H200"),
         ((16, 4096, 4100), "fp8", "triton", "mosaic would copy w"),
-        ((16, 4096, 4100), None, "triton", "mosaic needs K to be a multiple of 64"),
-        ((16, 4096, 4100), "mxfp4", "xla", "triton needs 4-bit weights"),
+        ((16, 4096, 4100), None, "triton", "needs K to be a multiple of 64" if HAS_PTX else "needs jax 0.11"),
+        ((16, 4096, 4100), "mxfp4", *(("mosaic", "") if HAS_PTX else ("xla", "triton needs 4-bit weights"))),
     ],
 )
 def test_hopper_gets_the_fastest_product_that_can_run(shape, act_format, backend, reason):
@@ -50,7 +52,7 @@ def test_this_jax_lowers_the_kernels_for_hopper(rows):
         traced = jax.jit(layer).trace(*(jax.ShapeDtypeStruct((each, 512), BF16) for each in (rows, 4096)))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
-    assert ("triton" in text) == HAS_TRITON
+    assert ("triton" in text) == (HAS_TRITON and not HAS_PTX)
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="their PTX needs jax 0.11")
@@ -139,7 +141,15 @@ try:
 except ValueError as error:
     print(error)
 """
-    assert run_python(program).startswith("32.0\nact_qdq: backend='triton' cannot be imported")
+    assert run_python(program, JAXQ_TRITON="on").startswith("32.0\nact_qdq: backend='triton' cannot be imported")
+
+
+def test_the_switch_hides_triton(monkeypatch):
+    monkeypatch.setenv("JAXQ_TRITON", "off")
+    with on("NVIDIA H200"):
+        assert explain_product(16, 4096, 4100, act_format="fp8").choices[-1].backend == "mosaic"
+        with pytest.raises(ValueError, match="is hidden by JAXQ_TRITON=off"):
+            explain_product(8, 8, 8, backend="triton")
 
 
 def test_the_private_names_of_jax_have_not_moved():

@@ -29,6 +29,7 @@ from torch_bridge.runtime.typing import CStruct
 _SUFFIX = ".jaxq-program"
 _UNUSED_SECONDS = 30 * 24 * 3600
 _OPTIONS = tuple(jax.config.values)  # Tracing adds more, which a process that only loads would lack.
+_VARIABLES = "JAX_", "JAXQ_TRITON", "XLA_FLAGS", "MOSAIC_", "TRITON_"
 
 
 def _sources() -> str:
@@ -100,7 +101,7 @@ def _installation(device: jax.Device) -> str:
     facts = (
         _IMPORTED_SOURCES,
         [importlib.metadata.version(name) for name in ("jax", "jaxlib", "ml_dtypes", "numpy")],
-        sorted(each for each in os.environ.items() if each[0].startswith(("JAX_", "XLA_FLAGS", "MOSAIC_", "TRITON_"))),
+        sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLES)),
         (device.client.platform_version, device.device_kind, device.id),
         device.core_count if device.platform == "gpu" else platform.node(),  # Another CPU may lack an instruction.
     )

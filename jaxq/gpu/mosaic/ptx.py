@@ -15,6 +15,7 @@ from jax import Ref
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.dtypes import BF16, E4M3, E5M2, F16, F32
+from jaxq.formats.typing import PyTree
 from jaxq.gpu.primitives import in_ptx
 from jaxq.runtime import private_jax
 from jaxq.runtime.private_jax import Lowered, Register
@@ -64,11 +65,12 @@ def scalar(code: str, dtype: np.dtype = I32, **arguments: jax.Array | Ref) -> ja
     return run(code, {"result": jax.ShapeDtypeStruct((), dtype)}, **arguments)[0]
 
 
-def elementwise(code: str, *arguments: jax.Array) -> jax.Array:
-    """On f32 fragments of one size. `$0` is the result, and the arguments follow."""
-    named = {f"operand{number}": _as_fragment(each) for number, each in enumerate(arguments, 1)}
+def elementwise(code: str, *arguments: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
+    """On fragments of one size. `$0` is the result, by default of the first one's type, and the arguments follow."""
+    named = {f"operand{number}": as_fragment(each) for number, each in enumerate(arguments, 1)}
     lines = [re.sub(r"\$(\d)", rf"$operand\1[{index}]", code) for index in range(arguments[0].size // THREADS)]
-    return run("\n".join(lines), {"operand0": arguments[0]}, **named)[0]
+    result = jax.ShapeDtypeStruct(arguments[0].shape, dtype or arguments[0].dtype)
+    return run("\n".join(lines), {"operand0": result}, **named)[0]
 
 
 PRIMITIVES = in_ptx(elementwise)
@@ -89,7 +91,7 @@ def fragment_like(count: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
 
 
 def zeros(count: int, dtype: np.dtype = F32) -> jax.Array:
-    return _as_fragment(jnp.zeros(count * THREADS, dtype))
+    return as_fragment(jnp.zeros(count * THREADS, dtype))
 
 
 def take(sources: Sequence[jax.Array], indices: Sequence[int], run: int = 1) -> jax.Array:
@@ -102,8 +104,22 @@ def take(sources: Sequence[jax.Array], indices: Sequence[int], run: int = 1) -> 
 
 def as_accumulator(fragment: jax.Array, shape: tuple[int, int]) -> jax.Array:
     """The results of some `wgmma`s, one below another, as a matrix that Pallas understands."""
-    matrix = plgpu.ShapeDtypeStruct(shape, fragment.dtype, plgpu.Layout.WGMMA)
-    return _rearranged([fragment], range(fragment.size // THREADS), matrix)
+    return array_of(fragment, shape, plgpu.Layout.WGMMA, range(fragment.size // THREADS))
+
+
+def fragment_of(array: jax.Array, layout: PyTree, indices: Sequence[int]) -> jax.Array:
+    """`take`, from an array in one of Pallas's layouts."""
+    return _rearranged([array], indices, _type((len(indices) * THREADS,), array.dtype), layout)
+
+
+def array_of(fragment: jax.Array, shape: tuple[int, ...], layout: PyTree, indices: Sequence[int]) -> jax.Array:
+    """`take`, into such an array."""
+    return _rearranged([as_fragment(fragment)], indices, plgpu.ShapeDtypeStruct(shape, fragment.dtype, layout))
+
+
+def scalar_of(array: jax.Array) -> jax.Array:
+    """The value of an array that has only one."""
+    return _rearranged([array], [0], _type((), array.dtype), plgpu.Layout.WG_SPLAT(array.shape))
 
 
 def as_words(fragment: jax.Array, run: int) -> jax.Array:
@@ -150,7 +166,7 @@ def _type(shape: tuple[int, ...], dtype: np.dtype, run: int = 1) -> plgpu.ShapeD
     return plgpu.ShapeDtypeStruct(shape, dtype, layout)
 
 
-def _as_fragment(vector: jax.Array) -> jax.Array:
+def as_fragment(vector: jax.Array) -> jax.Array:
     """A constant would otherwise stay a single register."""
     return plgpu.layout_cast(vector, _type(vector.shape, vector.dtype).layout)
 
@@ -159,8 +175,12 @@ def _keys(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}[{index}]" for index in range(math.prod(shape) // THREADS)] if shape else [name]
 
 
-def _rearranged(sources: Sequence[jax.Array], indices: Sequence[int], result: plgpu.ShapeDtypeStruct) -> jax.Array:
-    @plgpu.inline_mgpu(arg_types=tuple(_type(each.shape, each.dtype).layout for each in sources), return_type=result)
+def _rearranged(
+    sources: Sequence[jax.Array], indices: Sequence[int], result: plgpu.ShapeDtypeStruct, layout: PyTree = None
+) -> jax.Array:
+    layouts = tuple(layout or _type(each.shape, each.dtype).layout for each in sources)
+
+    @plgpu.inline_mgpu(arg_types=layouts, return_type=result)
     def emit(_context: object, *values: Lowered) -> Lowered:
         registers = [register for value in values for register in private_jax.registers_of(value)]
         return private_jax.array_of([registers[index] for index in indices], result)

@@ -1,15 +1,13 @@
 """PTX inside a Triton kernel."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import triton as plgpu
 
-from jaxq.formats.dtypes import BF16, E2M1, F32, FP8_DTYPES, largest
+from jaxq.formats.dtypes import BF16, E2M1, F32
 from jaxq.formats.primitives import PORTABLE, Primitives
-from jaxq.gpu.primitives import clip, in_ptx
+from jaxq.gpu.primitives import in_ptx
 from jaxq.runtime.device import Device
 
 
@@ -27,11 +25,6 @@ def on_registers(code: str, dtype: np.dtype, *args: jax.Array) -> jax.Array:
     return plgpu.elementwise_inline_asm(
         code, args=args, constraints="=r" + ",r" * len(args), pack=4 // dtype.itemsize, result_shape_dtypes=[result]
     )[0]
-
-
-def _narrow(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    # Triton's casts to FP8 saturate by themselves.
-    return (x if dtype in FP8_DTYPES else clip(_asm, x, largest(dtype))).astype(dtype)
 
 
 def _decode_e2m1(packed: jax.Array, shift: int) -> jax.Array:
@@ -60,7 +53,7 @@ def exact_product(x: jax.Array, y: jax.Array) -> list[jax.Array]:
 
 NIBBLE_DECODERS = {E2M1: _decode_e2m1}  # Faster than the element's own `decode`.
 
-PTX = dataclasses.replace(in_ptx(_asm), widen=lambda x: x.astype(F32), narrow=_narrow)
+PTX = in_ptx(_asm)
 
 
 def primitives_for(device: Device) -> Primitives:

@@ -1,4 +1,4 @@
-"""SwiGLU with the rounding of its result, and the Markov head, each in one pass."""
+"""DeepSeek's ops in Pallas Triton."""
 
 import jax
 import jax.numpy as jnp
@@ -6,40 +6,16 @@ import numpy as np
 from jax import Ref, lax
 from jax.experimental import pallas as pl
 
-from jaxq.formats.dtypes import BF16, F32
+from jaxq.formats.dtypes import F32
+from jaxq.gpu.tile_map import on_tiles
 from jaxq.gpu.triton.launch import launch, load, store
-from jaxq.gpu.triton.ptx import primitives_for
-from jaxq.gpu.triton.tile_map import Tiled, choose_tile, map_tiles
-from jaxq.ops.deepseek import reference
+from jaxq.gpu.triton.tile_map import TritonTileMap
+from jaxq.ops.deepseek import reference, tiled
 from jaxq.ops.experts.reference import sort_keys
 from jaxq.runtime.device import Device
 from jaxq.runtime.kernel import Kernel
 
-_ROWS, _COLUMNS, _DEEPEST = 16, 64, 512
-
-
-def swiglu_qdq(
-    gate: jax.Array, up: jax.Array, route_weight: jax.Array | None, *, limit: float | None, device: Device
-) -> jax.Array:
-    rows, width = gate.shape
-    shape = (1, rows, width)
-    (hidden,) = map_tiles(
-        lambda *tiles: [reference.swiglu_qdq(*tiles, limit=limit, primitives=primitives_for(device))],
-        [Tiled(gate[None]), Tiled(up[None]), None if route_weight is None else Tiled(route_weight[None], (1, None))],
-        [Tiled(jax.ShapeDtypeStruct(shape, BF16))],
-        name="swiglu_qdq",
-        shape=shape,
-        tile=choose_tile(rows, width, (1, 32)),
-        device=device,
-    )
-    return hidden[0]
-
-
-def _cannot_run(
-    _base: object, _prev: object, w1: jax.Array, w2: jax.Array, *_args: object, **_options: object
-) -> str | None:
-    fits = w1.dtype == w2.dtype == BF16 and w1.shape[1] <= _DEEPEST
-    return None if fits else f"needs bf16 matrices of rank {_DEEPEST} or less"
+_ROWS, _COLUMNS = 16, 64
 
 
 def markov_logits(
@@ -90,4 +66,7 @@ def markov_logits(
     )[0]
 
 
-KERNELS = {reference.swiglu_qdq: Kernel(swiglu_qdq), reference.markov_logits: Kernel(markov_logits, _cannot_run)}
+KERNELS = {
+    reference.swiglu_qdq: Kernel(on_tiles(TritonTileMap, tiled.swiglu_qdq)),
+    reference.markov_logits: Kernel(markov_logits, tiled.cannot_run_markov_logits),
+}

@@ -264,7 +264,7 @@ def _grouped_linear(
     y = linear_on(target, act_format, out_dtype, False, x, w, bias, None, groups)
     end = groups.tiles[2].max(initial=0)
     cleared = reference.clear_rows(y, end)
-    if is_on_a_mesh(y):
+    if is_on_a_mesh(y) or y.size < 2**20:  # A kernel would save too little on so few values.
         return cleared
     in_place = target.beside_a_product("clear_rows").run(reference.clear_rows, lax.stop_gradient(y), end)
     return straight_through(in_place, cleared)

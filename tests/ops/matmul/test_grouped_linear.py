@@ -10,7 +10,7 @@ import pytest
 
 import jaxq
 from tests import oracle
-from tests.oracle import BF16, E4M3, F32
+from tests.oracle import BF16, E4M3, F16, F32
 from tests.support import assert_product, assert_same_bits, exact_product, exactly_summable, normal
 
 pytestmark = pytest.mark.unoptimized
@@ -117,6 +117,17 @@ def test_empty_experts_and_spare_rows_get_no_gradient(backend):
         np.testing.assert_array_equal(dw, np.broadcast_to(np.array(sizes, F32)[:, None, None], dw.shape))
         np.testing.assert_array_equal(dx[:, 0], 5 * (np.arange(4) < sum(sizes)))
     assert not jax.grad(total, 1)(x[:0], np.ones((3, 5, 8), F32), np.zeros(3, np.int32)).any()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [((3, 0, 2), BF16), *(pytest.param((rows, 9, 2 * rows), F16, marks=pytest.mark.gpu) for rows in (40, 90, 700))],
+)
+@pytest.mark.unoptimized
+def test_wide_experts_in_mosaic(sizes, dtype):
+    x, w = normal((sum(sizes), 320), dtype), normal((3, 200, 320), dtype, seed=1)
+    want = np.concatenate([exact_product(*each) for each in zip(np.split(x, np.cumsum(sizes)), w, strict=False)])
+    assert_product(jaxq.grouped_linear(x, w, np.array(sizes), out_dtype=F32, backend="mosaic"), want, 1e-5)
 
 
 def test_sizes_that_do_not_fit():

@@ -15,9 +15,12 @@ from jaxq.runtime.device import HOPPER, device_for
 from tests import oracle
 from tests.ops.matmul.support import operands, tolerance
 from tests.oracle import BF16, E4M3, E5M2, F16, F32
-from tests.support import assert_product, assert_same_bits, assert_same_parts, exact_product, normal
+from tests.support import KERNEL_BACKENDS, assert_product, assert_same_bits, assert_same_parts, exact_product, normal
 
 pytestmark = pytest.mark.unoptimized
+
+
+mosaic_on_a_gpu = pytest.mark.parametrize("backend", ["xla", "triton", pytest.param("mosaic", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture(params=["xla", "triton", "mosaic"])
@@ -60,7 +63,7 @@ def test_shapes_that_fill_the_gpu(shape, format, out_dtype, fast_accum):
     x, w = operands(*shape, format, format)
     bias = normal(shape[1], F32) if format == "fp8_row" else None
     want = exact_product(x, w, bias)
-    for backend in ("triton", "mosaic"):
+    for backend in KERNEL_BACKENDS:
         got = [jaxq.linear(x, w, bias, out_dtype=out_dtype, fast_accum=fast_accum, backend=backend) for _ in range(5)]
         assert_product(got[0], want, tolerance(backend, fast_accum))
         assert all(jnp.array_equal(each, got[0]) for each in got), "a result that moves is a race"
@@ -80,7 +83,7 @@ def test_activations_are_quantized_on_the_way_in(backend):
     assert_product(got, exact_product(oracle.quantize(x, "fp8", scale=0.02).exact, w), tolerance(backend))
 
 
-@pytest.mark.parametrize("backend", ["xla", "triton"])
+@mosaic_on_a_gpu
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_unquantized_activations(dtype, backend):
     x, (_, w) = normal((3, 7, 200), dtype), operands(1, 40, 200, w_format="fp8_row")
@@ -89,7 +92,9 @@ def test_unquantized_activations(dtype, backend):
 
 @pytest.mark.parametrize("name", oracle.FORMATS)
 def test_every_weight_format(name, backend):
-    for m, n, k in ((3, 33, 576),) if backend == "mosaic" else ((3, 33, 5120), (70, 130, 202)):
+    for m, n, k in (
+        ((3, 33, 576),) if (backend, jax.default_backend()) == ("mosaic", "cpu") else ((3, 33, 5120), (70, 130, 202))
+    ):
         x, (_, w), bias = normal((m, k)), operands(1, n, k, w_format=name), normal(n)
         assert_product(jaxq.linear(x, w, bias, out_dtype=F32, backend=backend), exact_product(x, w, bias), 1e-5)
 
@@ -164,7 +169,7 @@ def test_a_weight_of_several_gibibytes():
             for a, b in ((first.codes, last.codes), (first.scales, last.scales))
         )
         w = dataclasses.replace(last, codes=codes, scales=scales)
-        for backend in ("triton", "mosaic"):
+        for backend in KERNEL_BACKENDS:
             assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend)[:, -64:], exact_product(x, last), 1e-5)
         del w, codes, scales
 
@@ -185,7 +190,7 @@ def test_blocks_that_triton_cannot_pair_are_refused():
         jaxq.linear(*operands(4, 8, 128, narrow, wide), backend="triton")
 
 
-@pytest.mark.parametrize("backend", ["xla", "triton"])
+@mosaic_on_a_gpu
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
@@ -203,6 +208,12 @@ def test_every_kind_of_activation(kind, name, backend):
     x, w = operands(5, 40, 576, kind if isinstance(kind, str) else "fp8", name)
     x = x if isinstance(kind, str) else normal((2, 5, 576), kind)
     assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
+
+
+@pytest.mark.unoptimized
+def test_mosaic_pads_k_and_takes_f32_rows_in_parts():
+    x, (_, w), bias = normal((3, 70), F32), operands(1, 8, 70, w_format="mxfp4"), normal(8)
+    assert_product(jaxq.linear(x, w, bias, backend="mosaic"), exact_product(x, w, bias), 1e-6)
 
 
 def test_a_floating_point_weight():
@@ -258,7 +269,7 @@ def test_batched(name, backend):
     )
 
 
-@pytest.mark.parametrize("backend", ["xla", "triton"])
+@mosaic_on_a_gpu
 def test_lossless_twin(backend):
     w = normal((2, 64, 96))
     rounded = oracle.quantize(w, "fp8_32x32").values(BF16)

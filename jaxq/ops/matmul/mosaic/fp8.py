@@ -43,7 +43,7 @@ def cannot_run(x: QArray, w: QArray, *_args: object, **_options: object) -> str 
     return None
 
 
-def is_slower(x: QArray, w: QArray, *_args: object, **_options: object) -> str | None:
+def yields_to_triton(x: QArray, w: QArray, *_args: object, **_options: object) -> str | None:
     if math.prod(x.shape[:-1]) < 256 and any(
         length % multiple for length, multiple in zip(w.shape, _TMA_MULTIPLES[1:], strict=True)
     ):

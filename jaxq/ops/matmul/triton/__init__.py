@@ -4,7 +4,4 @@ from jaxq.ops.matmul import reference
 from jaxq.ops.matmul.triton import clear, matmul
 from jaxq.runtime.kernel import Kernel
 
-KERNELS = {
-    reference.linear: Kernel(matmul.linear, matmul.cannot_run),
-    reference.clear_rows: Kernel(clear.clear_rows, is_slower=clear.is_slower),
-}
+KERNELS = {reference.linear: Kernel(matmul.linear, matmul.cannot_run), reference.clear_rows: Kernel(clear.clear_rows)}

@@ -8,11 +8,7 @@ from jax.experimental import pallas as pl
 from jaxq.gpu.triton.launch import launch, store
 from jaxq.runtime.device import Device
 
-_BLOCK, _PROGRAMS_PER_SM, _LEAST_VALUES = 1024, 4, 2**20
-
-
-def is_slower(y: jax.Array, _first: jax.Array) -> str | None:
-    return "would save too little on so few values" if y.size < _LEAST_VALUES else None
+_BLOCK, _PROGRAMS_PER_SM = 1024, 4
 
 
 def clear_rows(y: jax.Array, first: jax.Array, *, device: Device) -> jax.Array:

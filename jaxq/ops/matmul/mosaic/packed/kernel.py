@@ -49,7 +49,7 @@ def matmul(
         _consume(mainloop(product=gmem, pipeline=pipeline, scratch=scratch, warpgroup=warpgroup), out_gmem)
 
     return launch(
-        name=f"matmul_{product.w.format.name if product.w.format else 'codebook'}",
+        name=f"matmul_{product.w.format.name if product.w.format else 'codebook' if product.w.codebook else w.dtype}",
         scheduler=scheduler,
         inputs=dataclasses.replace(product, x=dataclasses.replace(product.x, values=x), groups=None),
         out=jax.ShapeDtypeStruct((scheduler.m, scheduler.batch, scheduler.n), out_dtype),

@@ -26,13 +26,14 @@ from jaxq.ops.matmul.mosaic.packed.kernel import matmul
 from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop
 from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS, MmaMainloop
 from jaxq.ops.matmul.mosaic.packed.wgmma import WgmmaMainloop
+from jaxq.ops.matmul.mosaic.packed.wide import WideMainloop
 from jaxq.ops.matmul.product import Product
 from jaxq.ops.matmul.reference import Fusion, epilogue_in_xla, result_shape
 from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import round_up
 
-_K_MULTIPLE = SWIZZLE_BYTES // BF16.itemsize
+K_MULTIPLE = SWIZZLE_BYTES // BF16.itemsize
 
 
 class Mainloops(NamedTuple):
@@ -44,11 +45,18 @@ class Mainloops(NamedTuple):
 def cannot_run(
     x: Operand, w: Operand, _bias: object, groups: Groups | None, *, device: Device, **_options: object
 ) -> str | None:
-    if not isinstance(w, QArray):
+    undecoded = cannot_decode(w.format) if isinstance(w, QArray) else None
+    return cannot_take(x, w, groups) or undecoded or cannot_pack(w.shape[-1], device)
+
+
+def cannot_take(x: Operand, w: Operand, groups: Groups | None) -> str | None:
+    """These operands as they are."""
+    if isinstance(w, QArray):
+        return _cannot_cut(w.shape[-1]) or (None if _are_fp8_blocks(x, w) else _cannot_pair(x, w.format, groups))
+    if groups is None:
         return "needs quantized weights"
-    if _are_fp8_blocks(x, w):
-        return cannot_pack(w.shape[-1], device)
-    return _cannot_take(x, w.format, groups) or cannot_decode(w.format) or cannot_pack(w.shape[-1], device)
+    is_alike = not isinstance(x, QArray) and x.dtype == w.dtype and w.dtype in (BF16, F16)
+    return _cannot_cut(w.shape[-1]) if is_alike else "needs wide experts and their activations in one 16-bit type"
 
 
 def cannot_decode(format: Format) -> str | None:
@@ -63,14 +71,12 @@ def cannot_decode(format: Format) -> str | None:
 
 
 def cannot_pack(k: int, device: Device) -> str | None:
-    if k % _K_MULTIPLE:
-        return f"needs K to be a multiple of {_K_MULTIPLE}, not {k}"
-    return None if device.runs_mosaic_ptx else "needs jax 0.11 for packed weights"
+    return _cannot_cut(k) or (None if device.runs_mosaic_ptx else "needs jax 0.11 for packed weights")
 
 
 def linear(
     x: Operand,
-    w: QArray,
+    w: Operand,
     bias: jax.Array | None,
     groups: Groups | None,
     *,
@@ -82,7 +88,7 @@ def linear(
 ) -> jax.Array:
     del fast_accum  # Scales that change along K need the sum in f32.
     product, is_fp8 = Product.of(x, w, bias, groups), _are_fp8_blocks(x, w)
-    left, right = product.x, operands.as_bytes(product.w, is_fp8)
+    left, right = product.x, operands.as_bytes(product.w, is_fp8) if product.w.format else product.w
     if isinstance(x, QArray):
         left = operands.as_bytes(left, is_fp8) if is_fp8 else operands.in_bf16(x)
     product = dataclasses.replace(product, x=left, w=right)
@@ -90,12 +96,9 @@ def linear(
     if fusion:
         product = _fused(product, fusion, parts)
     tile = tile or tiles.choose(product, device, parts)
-    is_promoted = w.format.scale_dtype == F32 and tile.m <= MOST_ROWS
-    few_rows = CastingMainloop if product.fusion.act_format else MmaMainloop
-    if left.values.dtype == F16 and operands.outgrows_f16(w.format) and not is_promoted and few_rows is MmaMainloop:
+    if _scales_outgrow_x(product, tile):
         product = dataclasses.replace(product, w=operands.within_f16(product.w))
-    blocks = TmaFp8BlocksMainloop if TmaFp8BlocksMainloop.suits(product, tile) else Fp8BlocksMainloop
-    mainloops = Mainloops(blocks, blocks) if is_fp8 else Mainloops(few_rows, WgmmaMainloop)
+    mainloops = _mainloops(product, tile)
     out = multiply(product, mainloops, tile, F32 if out_dtype in FP8_DTYPES else out_dtype, device, parts)
     out = out.reshape(*result_shape(x, w, groups)[:-1], -1)
     return epilogue(out, jnp.float32(1), None, out_dtype) if out_dtype in FP8_DTYPES else out
@@ -119,6 +122,23 @@ def multiply(
     return _joined(sums, product, out_dtype)
 
 
+def _mainloops(product: Product, tile: Tiling) -> Mainloops:
+    if product.w.format is None:
+        return Mainloops(WideMainloop, WideMainloop)
+    if product.x.format is None:
+        return Mainloops(CastingMainloop if product.fusion.act_format else MmaMainloop, WgmmaMainloop)
+    blocks = TmaFp8BlocksMainloop if TmaFp8BlocksMainloop.suits(product, tile) else Fp8BlocksMainloop
+    return Mainloops(blocks, blocks)
+
+
+def _scales_outgrow_x(product: Product, tile: Tiling) -> bool:
+    """With few rows, f32 scales are applied to sums; and rows that the kernel casts are bf16."""
+    format = product.w.format
+    if format is None or product.x.values.dtype != F16 or product.fusion.act_format:
+        return False
+    return operands.outgrows_f16(format) and not (format.scale_dtype == F32 and tile.m <= MOST_ROWS)
+
+
 def _fused(product: Product, fusion: Fusion, parts: int) -> Product:
     if fusion.residual is not None:
         fusion = dataclasses.replace(fusion, residual=fusion.residual.reshape(product.sizes[0], 1, -1))
@@ -138,14 +158,22 @@ def _joined(sums: jax.Array, product: Product, out_dtype: np.dtype) -> jax.Array
     return product.fusion.join(ending(total, scale, None if bias is None else widen(bias)[None], out_dtype))
 
 
-def _are_fp8_blocks(x: Operand, w: QArray) -> bool:
-    return isinstance(x, QArray) and all(
-        format.block == block and format.codes_per_byte == 1 and not format.two_level
-        for format, block in ((x.format, (1, K_BLOCK)), (w.format, (K_BLOCK, K_BLOCK)))
+def _are_fp8_blocks(x: Operand, w: Operand) -> bool:
+    return (
+        isinstance(x, QArray)
+        and isinstance(w, QArray)
+        and all(
+            format.block == block and format.codes_per_byte == 1 and not format.two_level
+            for format, block in ((x.format, (1, K_BLOCK)), (w.format, (K_BLOCK, K_BLOCK)))
+        )
     )
 
 
-def _cannot_take(x: Operand, format: Format, groups: Groups | None) -> str | None:
+def _cannot_cut(k: int) -> str | None:
+    return f"needs K to be a multiple of {K_MULTIPLE}, not {k}" if k % K_MULTIPLE else None
+
+
+def _cannot_pair(x: Operand, format: Format, groups: Groups | None) -> str | None:
     """These activations, with weights in this format."""
     if isinstance(x, QArray):
         is_exact = operands.is_exact_in_bf16(x.format)

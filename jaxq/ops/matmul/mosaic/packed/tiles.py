@@ -64,9 +64,9 @@ def choose(product: Product, device: Device, parts: int = 1) -> Tiling:
 
 
 def _height(product: Product) -> int:
-    """The rows for which a tile is chosen. Only `wgmma`'s tiles take a transposed w."""
+    """The rows for which a tile is chosen. Only `wgmma`'s tiles take a transposed w, or a wide one."""
     rows = product.groups.height if product.groups else product.sizes[0]
-    return max(rows, WGMMA_M) if product.w.is_transposed else rows
+    return max(rows, WGMMA_M) if product.w.is_transposed or product.w.values.dtype.itemsize > 1 else rows
 
 
 def _divides_k_as_it_must(tile: Tiling, m: int, k: int, is_grouped: bool) -> bool:

@@ -11,10 +11,8 @@ from jaxq.formats import blocks
 from jaxq.formats.dtypes import E8M0
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import PORTABLE
-from jaxq.gpu.triton.ptx import primitives_for
-from jaxq.gpu.triton.tile_map import LARGEST_TILE, Tiled, choose_tile, map_tiles
+from jaxq.gpu.tile_map import LARGEST_TILE, Grid, Tiled, TileMap, choose_tile
 from jaxq.ops.quantize.reference import tile_scales
-from jaxq.runtime.device import Device
 
 
 def cannot_run(*_args: object, format: Format, **_options: object) -> str | None:
@@ -24,7 +22,7 @@ def cannot_run(*_args: object, format: Format, **_options: object) -> str | None
 
 
 def quantize(
-    x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, *, format: Format, device: Device
+    tiles: TileMap, x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, *, format: Format
 ) -> tuple[jax.Array, jax.Array]:
     shape = _as_stack(x.shape, format)
     outer, tile = _plan(x, outer, format)
@@ -35,74 +33,68 @@ def quantize(
     outputs = [Tiled(codes, (1, format.codes_per_byte))]
     if outer is None or format.two_level:
         outputs.append(Tiled(scales, format.block))
-    results = map_tiles(
-        lambda x, outer, noise: blocks.quantize(x, outer, noise, format, primitives_for(device))[: len(outputs)],
+    results = tiles(
+        lambda x, outer, noise: blocks.quantize(x, outer, noise, format, tiles.primitives)[: len(outputs)],
         _inputs(x, outer, noise, format),
         outputs,
+        Grid(shape, tile),
         name=f"quantize_{format.name}",
-        shape=shape,
-        tile=tile,
-        device=device,
     )
     packed, block_scales = results if outer is None or format.two_level else (results[0], outer)
     return packed.reshape(*x.shape[:-1], -1), block_scales.reshape(format.scales_shape(x.shape))
 
 
 def dequantize(
+    tiles: TileMap,
     codes: jax.Array,
     block_scales: jax.Array,
     global_scale: jax.Array | None,
     *,
     format: Format,
     dtype: np.dtype,
-    device: Device,
 ) -> jax.Array:
     values_shape = (*codes.shape[:-1], codes.shape[-1] * format.codes_per_byte)
     shape = _as_stack(values_shape, format)
-    (values,) = map_tiles(
-        lambda codes, scales, outer: [blocks.dequantize(codes, scales, outer, format, dtype, primitives_for(device))],
+    (values,) = tiles(
+        lambda codes, scales, outer: [blocks.dequantize(codes, scales, outer, format, dtype, tiles.primitives)],
         [
             Tiled(codes.reshape(*shape[:2], -1), (1, format.codes_per_byte)),
             _scales_input(block_scales, values_shape, format),
             _scales_input(global_scale, values_shape, format),
         ],
         [Tiled(jax.ShapeDtypeStruct(shape, dtype))],
+        Grid(shape, choose_tile(*shape[1:], (1, 2 * format.codes_per_byte))),  # Unpacking a lone byte crashes Triton.
         name=f"dequantize_{format.name}",
-        shape=shape,
-        tile=choose_tile(*shape[1:], (1, 2 * format.codes_per_byte)),  # Unpacking a lone byte crashes Triton.
-        device=device,
     )
     return values.reshape(values_shape)
 
 
 def fake_quantize(
+    tiles: TileMap,
     x: jax.Array,
     outer: jax.Array | None,
     noise: jax.Array | None,
     *,
     format: Format,
     dtype: np.dtype,
-    device: Device,
     tile: tuple[int, int] | None = None,
 ) -> jax.Array:
     shape = _as_stack(x.shape, format)
     if tile is None or not _fits_a_program(tile):  # Else each program holds one tile, and finds its scale itself.
         outer, tile = _plan(x, outer if tile is None else tile_scales(x, format, tile), format)
-    primitives = primitives_for(device)
+    primitives = tiles.primitives
 
     def fake_quantize_tile(x: jax.Array, outer: jax.Array | None, noise: jax.Array | None) -> list[jax.Array]:
         if outer is None and format.two_level:
             outer = blocks.outer_scale(x, format, primitives)
         return [blocks.fake_quantize(x, outer, noise, format, dtype, primitives)]
 
-    (values,) = map_tiles(
+    (values,) = tiles(
         fake_quantize_tile,
         _inputs(x, outer, noise, format),
         [Tiled(jax.ShapeDtypeStruct(shape, dtype))],
+        Grid(shape, tile),
         name=f"fake_quantize_{format.name}",
-        shape=shape,
-        tile=tile,
-        device=device,
     )
     return values.reshape(x.shape)
 

@@ -1,0 +1,60 @@
+"""Launches a kernel that is written for a `Cta`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Ref, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxq.formats.typing import AnyArray, PyTree
+from jaxq.gpu.mosaic.pipeline import COMPILER_PARAMS
+from jaxq.gpu.mosaic.ptx import THREADS
+from jaxq.gpu.mosaic.simt.cta import Cta
+from jaxq.gpu.mosaic.simt.interpreted import interpret
+from jaxq.runtime.device import Device
+from jaxq.runtime.kernel import Kernels
+
+
+def on_any_card(kernels: Kernels) -> Kernels:
+    """These use none of Hopper's own instructions."""
+    rule = Device.cannot_run_mosaic_simt
+    return {reference: dataclasses.replace(each, cannot_run_on=rule) for reference, each in kernels.items()}
+
+
+def launch(
+    kernel: Callable[[Cta, jax.Array, PyTree, Sequence[Ref]], None],
+    inputs: PyTree,
+    outputs: Sequence[AnyArray],
+    *,
+    name: str,
+    programs: int,
+    device: Device,
+    threads: int = THREADS,
+) -> list[jax.Array]:
+    """Runs `kernel(cta, its number, input refs, output refs)`. Outputs that are all arrays are updated in place."""
+    if device.interprets:
+        return interpret(kernel, inputs, outputs, programs, threads)
+    is_in_place = isinstance(outputs[0], jax.Array)
+
+    def body(inputs: PyTree, *refs: Ref) -> None:
+        kernel(Cta(threads), lax.axis_index("cta"), inputs, refs)
+
+    call = plgpu.kernel(
+        body,
+        out_type=() if is_in_place else tuple(outputs),
+        grid=(programs,),
+        grid_names=("cta",),
+        num_threads=threads // THREADS,
+        thread_name="warpgroup",
+        kernel_name=f"jaxq_{name}",
+        compiler_params=COMPILER_PARAMS,
+    )
+    if not is_in_place:
+        return list(call(inputs))
+
+    def update(refs: Sequence[Ref]) -> None:
+        call(inputs, *refs)
+
+    return pl.run_state(update)(list(outputs))

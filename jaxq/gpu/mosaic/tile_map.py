@@ -1,0 +1,90 @@
+"""The tile map in Mosaic GPU."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Ref
+
+from jaxq.formats.typing import PyTree
+from jaxq.gpu.mosaic import simt
+from jaxq.gpu.mosaic.indices import split
+from jaxq.gpu.mosaic.ptx import THREADS, WARP
+from jaxq.gpu.mosaic.simt import REGISTER, Layout, Window
+from jaxq.gpu.tile_map import Grid, Tiled
+from jaxq.runtime.device import Device
+
+# For 128x128 on 256 threads. Each has 8x8 values, so that a warp's stores fill whole sectors of the transpose too.
+_IN_SQUARES = Layout(((7, 4, 3, 2, REGISTER, REGISTER, REGISTER), (6, 5, 1, 0, REGISTER, REGISTER, REGISTER)))
+
+
+class MosaicTileMap:
+    def __init__(self, device: Device) -> None:
+        self._device, self.primitives = device, simt.primitives_for(device)
+
+    def __call__(
+        self,
+        function: Callable[..., Sequence[jax.Array]],
+        inputs: Sequence[Tiled | None],
+        outputs: Sequence[Tiled],
+        grid: Grid,
+        *,
+        name: str,
+        unless: jax.Array | None = None,
+    ) -> list[jax.Array]:
+        threads = max(THREADS, WARP * grid.warps)
+        layout = _layout(grid, threads, outputs)
+
+        def kernel(cta: simt.Cta, program: jax.Array, refs: PyTree, out_refs: Sequence[Ref]) -> None:
+            def map_tile() -> None:
+                tiles = [
+                    operand and simt.load(cta, _window(operand, ref, grid, program), _part(layout, operand, grid))
+                    for operand, ref in zip(inputs, refs[0], strict=True)
+                ]
+                for operand, ref, tile in zip(outputs, out_refs, simt.apply(cta, function, *tiles), strict=True):
+                    simt.store(_window(operand, ref, grid, program), tile, evicts_first=grid.evicts_first)
+
+            if refs[1] is None:
+                map_tile()
+            else:
+                cta.when(~(simt.load(cta, Window(refs[1]), Layout(())).scalar > 0), map_tile)
+
+        arrays = [each and each.array.reshape(*each.array.shape[:2], -1) for each in inputs]
+        return simt.launch(
+            kernel,
+            (arrays, None if unless is None else unless.reshape(1)),
+            [each.array for each in outputs],
+            name=name,
+            programs=grid.shape[0] * grid.programs,
+            device=self._device,
+            threads=threads,
+        )
+
+
+def _layout(grid: Grid, threads: int, outputs: Sequence[Tiled]) -> Layout:
+    """The more neighbours a thread has, the fewer repeat the work on a scale. But its store must be one instruction."""
+    if any(each.is_transposed for each in outputs) and (grid.tile, threads) == (_IN_SQUARES.shape, 256):
+        return _IN_SQUARES
+    run = min(16 * (each.step[1] or grid.tile[1]) // each.array.dtype.itemsize for each in outputs)
+    return Layout.strided(grid.tile, threads, min(max(run, 4), 16))
+
+
+def _part(layout: Layout, operand: Tiled, grid: Grid) -> Layout:
+    """An entry lies with the values that it covers."""
+    axes = (layout.transposed() if operand.is_transposed else layout).axes
+    return Layout(
+        tuple(places[: side.bit_length() - 1] for places, side in zip(axes, grid.block_shape(operand), strict=True))
+    )
+
+
+def _window(operand: Tiled, ref: Ref, grid: Grid, program: jax.Array) -> Window:
+    layer, program = split(program, grid.programs) if grid.shape[0] > 1 else (0, program)
+    (rows, columns), (height, width) = operand.sides, grid.block_shape(operand)
+    down, across = grid.block_index(operand, program)
+    return Window(
+        ref,
+        row=down * height + (layer * rows if ref.shape[0] > 1 else 0),
+        column=across * width + (operand.member or 0) * columns,
+        height=rows - down * height if rows % height else None,
+        width=columns - across * width if columns % width else None,
+        multiple=columns,
+    )
