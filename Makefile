@@ -4,6 +4,8 @@ PYTHON_3_12 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CUDA := $(if $(shell command -v nvidia-smi),cuda)
 H100_JAX := 0.11.2
+COMPILER := nvidia-cuda-nvcc nvidia-cuda-runtime
+EVERY_KERNEL := tests/h100/test_every_kernel.py
 SHARDED := tests/sharded tests/bridge/test_ddp.py tests/bridge/test_fsdp.py
 APART := $(SHARDED) tests/h100 tests/manual tests/install
 WITHOUT_TORCH := $(addprefix tests/,calibration checkpoint gpu ops plan releases runtime sharded training transform)
@@ -13,7 +15,7 @@ IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 -
 
 demo: .venv/ready
 	.venv/bin/jaxq check
-	.venv/bin/jaxq eval $(MODEL)
+	.venv/bin/jaxq eval $(MODEL) --formats fp8_row,mxfp6,nvfp4,int4_1x32,mxfp4
 
 test: .venv/ready
 	$(IN_PARALLEL) -m 'not network and not $(if $(CUDA),large,slow)' $(APART:%=--ignore=%)
@@ -46,13 +48,14 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The quick tests that need no torch, on the newest jax.
+# On the newest jax: the quick tests that need no torch, and the lowering of each Mosaic kernel.
 test-latest: .venv-latest/ready
-	JAX_PLATFORMS=cpu .venv-latest/bin/pytest -q -n auto --dist worksteal -m 'not slow' $(WITHOUT_TORCH)
+	JAX_PLATFORMS=cpu .venv-latest/bin/pytest -q -n auto --dist worksteal -m 'not slow' $(WITHOUT_TORCH) $(EVERY_KERNEL)
 
-# Compiles every kernel for an H100. It needs no GPU.
-test-h100: .venv-h100/ready
-	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q -n auto --dist worksteal tests/h100
+# Compiles every kernel for an H100, and Mosaic's again with the newest jax that has a CUDA plugin. It needs no GPU.
+test-h100: .venv-h100/ready .venv-newest-cuda/ready
+	JAX_PLATFORMS=cpu .venv-h100/bin/pytest -q -n auto --dist worksteal tests/h100 --ignore=$(EVERY_KERNEL)
+	JAX_PLATFORMS=cpu .venv-newest-cuda/bin/pytest -q -n auto $(EVERY_KERNEL) -k compiles
 
 # On a GPU. Only with this allocator does the sanitizer know where each array ends. It can crash if it follows subprocesses.
 test-memcheck: .venv/ready
@@ -74,6 +77,11 @@ bench: .venv/ready
 
 .venv-h100/ready: pyproject.toml
 	$(PYTHON_3_12) -m venv .venv-h100
-	.venv-h100/bin/pip install -q -e '.[test]' nvidia-cuda-nvcc nvidia-cuda-runtime \
+	.venv-h100/bin/pip install -q -e '.[test]' $(COMPILER) \
 		jax==$(H100_JAX) jax-cuda13-plugin==$(H100_JAX) jax-cuda13-pjrt==$(H100_JAX)
+	touch $@
+
+.venv-newest-cuda/ready: pyproject.toml
+	$(PYTHON_3_12) -m venv .venv-newest-cuda
+	.venv-newest-cuda/bin/pip install -q --upgrade 'jax[cuda13-local]' -e '.[test]' $(COMPILER)
 	touch $@

@@ -12,9 +12,10 @@ from benchmarks.measurement import Count, Curve
 
 LOSSES, FP8, FP4 = "held-out loss", "loss after FP8 training", "loss after NVFP4 training"
 SIZE = small_model.Size(layers=4, width=256, context=128, batch=32, steps=400)
+_NAMES = "fp8", "fp8_delayed", "fp8_row", "fp8_block", "mxfp8", "mxfp4", "nvfp4"
 RECIPES: dict[str, jaxq.training.Recipe | None] = {
     "bf16": None,
-    **{name: jaxq.training.get_recipe(name) for name in jaxq.training.recipe_names()},
+    **{name: jaxq.training.get_recipe(name) for name in _NAMES},
     "nvfp4, stochastic and rotated gradients": jaxq.training.get_recipe("nvfp4", stochastic=True, hadamard=True),
 }
 _AFTERWARDS = "bf16, quantized to nvfp4 afterwards"

@@ -18,6 +18,7 @@ from jaxq.formats.layout import swizzle_scales, unswizzle_scales
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.formats.sharding import shard, shardings_of
+from jaxq.formats.small_float import SmallFloat
 from jaxq.ops.deepseek import MarkovCache, act_qdq, markov_cache, markov_logits, moe_combine, swiglu_qdq
 from jaxq.ops.experts import Experts, ExpertVariant, get_variant, moe, moe_slots, route
 from jaxq.ops.matmul import batched_linear, grouped_linear, linear, swiglu_linear
@@ -56,6 +57,7 @@ __all__ = [
     "RotatedArray",
     "Rotation",
     "Shards",
+    "SmallFloat",
     "act_qdq",
     "amax",
     "autocast",

@@ -90,6 +90,8 @@ def fake_quantize(
 
 
 def _storable(format: Format, layout: Layout | None) -> Format:
+    if format.codes.bits == 6:
+        raise ValueError(f"{format.name}'s packed codes do not fill a power of two of bytes; use fake_quantize")
     if layout == "wgmma" and format.codes_per_byte > 1:
         raise ValueError(f"{format.name}'s packed codes have no 'wgmma' layout; use fake_quantize, or a strided tile")
     return format

@@ -8,6 +8,8 @@ import numpy as np
 
 F32, F16, BF16 = np.float32, np.float16, ml_dtypes.bfloat16
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
+E2M3, E3M2, INT4 = ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn, ml_dtypes.int4
+BITS = {E2M1: 4, INT4: 4, E2M3: 6, E3M2: 6}  # Of the elements that are packed.
 
 # Element, block and rule.
 FORMATS = {
@@ -21,6 +23,11 @@ FORMATS = {
     "mxfp8_e5m2": (E5M2, (1, 32), "rceil"),
     "mxfp4": (E2M1, (1, 32), "even"),
     "nvfp4": (E2M1, (1, 16), "two_level"),
+    "nvfp4_16x16": (E2M1, (16, 16), "two_level"),
+    "mxfp6": (E2M3, (1, 32), "even"),
+    "mxfp6_e3m2": (E3M2, (1, 32), "even"),
+    "int4_1x32": (INT4, (1, 32), "amax"),
+    "int4_1x128": (INT4, (1, 128), "amax"),
 }
 SMALLEST_SCALE = F32(2.0**-126)
 
@@ -39,14 +46,23 @@ class Quantized:
 @np.errstate(all="ignore")
 def cast(x, dtype):
     """Nearest even and saturating. A NaN becomes all ones but the sign."""
+    if dtype == INT4:
+        return np.where(np.isnan(x), 7, np.clip(np.rint(x), -8, 7)).astype(np.int8).astype(INT4)
     info = ml_dtypes.finfo(dtype)
     rounded = np.clip(x, -F32(info.max), F32(info.max)).astype(dtype)
     unsigned = np.dtype(f"u{np.dtype(dtype).itemsize}")
     return np.where(np.isnan(x), unsigned.type(2 ** (info.bits - 1) - 1), rounded.view(unsigned)).view(dtype)
 
 
-def pack(codes):
-    return (codes[..., 0::2] + 16 * codes[..., 1::2]).astype(np.uint8)
+def pack(codes, bits=4):
+    stream = np.unpackbits(codes.astype(np.uint8)[..., None], axis=-1, count=bits, bitorder="little")
+    return np.packbits(stream.reshape(*codes.shape[:-1], codes.shape[-1] * bits), axis=-1, bitorder="little")
+
+
+def unpack(packed, bits=4):
+    stream = np.unpackbits(packed, axis=-1, bitorder="little")
+    stream = stream.reshape(*packed.shape[:-1], stream.shape[-1] // bits, bits)
+    return np.packbits(stream, axis=-1, bitorder="little")[..., 0]
 
 
 @np.errstate(all="ignore")
@@ -54,7 +70,7 @@ def quantize(x, name, *, scale=None, rule=None, amax_floor=0.0):
     element, block, default_rule = FORMATS[name]
     rule = rule or default_rule
     x = np.asarray(x).astype(F32)
-    top = F32(ml_dtypes.finfo(element).max)
+    top = F32(7.5 if element == INT4 else ml_dtypes.finfo(element).max)
     amax = np.maximum(_block_amax(x, block), F32(amax_floor))
     spoiled = ~np.isfinite(amax)
     global_scale = None
@@ -68,7 +84,9 @@ def quantize(x, name, *, scale=None, rule=None, amax_floor=0.0):
         x = np.where(np.isfinite(x), x, np.nan)
         scales = multipliers = np.full(amax.shape, scale, F32)
     elif rule == "amax":
-        scales = multipliers = cast(np.where(spoiled, np.nan, np.maximum(amax / top, SMALLEST_SCALE)), F32)
+        ideal = np.where(spoiled, np.nan, np.maximum(amax / top, SMALLEST_SCALE))
+        scales = cast(ideal, BF16 if element == INT4 else F32)
+        multipliers = scales.astype(F32)
     else:
         byte = np.where(spoiled, 255, _e8m0_exponent(amax, element, rule) + 127)
         scales = byte.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
@@ -76,15 +94,17 @@ def quantize(x, name, *, scale=None, rule=None, amax_floor=0.0):
     multipliers = _spread(multipliers, block, x.shape)
     codes = cast(x / multipliers, element)
     exact = codes.astype(F32) * multipliers
-    return Quantized(pack(codes.view(np.uint8)) if element == E2M1 else codes, scales, global_scale, exact)
+    return Quantized(
+        pack(codes.view(np.uint8), BITS[element]) if element in BITS else codes, scales, global_scale, exact
+    )
 
 
 def decode(q):
     """A QArray's values in float64."""
     element, block, _ = FORMATS[q.format.name]
     codes = np.asarray(q.codes)
-    if element == E2M1:
-        codes = np.stack([codes & 15, codes >> 4], -1).reshape(q.shape).view(E2M1)
+    if element in BITS:
+        codes = unpack(codes, BITS[element]).view(element)
     scales = np.asarray(q.scales).astype(np.float64)
     if q.global_scale is not None:
         global_scale = np.asarray(q.global_scale)

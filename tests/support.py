@@ -19,6 +19,20 @@ ROOT = pathlib.Path(__file__).parents[1]
 HAS_TRITON = jax.__version_info__ < (0, 12, 2) and os.environ.get("JAXQ_TRITON") != "off"
 KERNEL_BACKENDS = ("triton", "mosaic") if HAS_TRITON else ("mosaic",)
 every_backend = pytest.mark.parametrize("backend", ["xla", "triton", "mosaic"])
+# Others have their elements, blocks and scales, so only a GPU has the time for these in every sweep.
+_REPEATED = "fp8_e5m2", "mxfp8", "nvfp4_16x16", "mxfp6_e3m2", "int4_1x128"
+
+
+def swept_formats(*quick):
+    """With some names, all others are slow."""
+    slow = [pytest.mark.slow] if quick else []
+    marks = {name: [pytest.mark.gpu] if name in _REPEATED else slow for name in oracle.FORMATS if name not in quick}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks.get(name, [])) for name in oracle.FORMATS])
+
+
+def whole_bytes(name, length):
+    """An even length, or the next that FP6 can pack."""
+    return length + length % 4 if "fp6" in name else length
 
 
 def normal(shape, dtype=BF16, seed=0):

@@ -10,8 +10,7 @@ from jax import lax
 
 from jaxq.formats import blocks, scales
 from jaxq.formats.bits import infinity_to_nan
-from jaxq.formats.dtypes import E4M3, E8M0, F32
-from jaxq.formats.elements import ELEMENTS
+from jaxq.formats.dtypes import E4M3, E8M0, F32, INT4
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import PORTABLE
 from jaxq.formats.qarray import QArray
@@ -19,6 +18,7 @@ from jaxq.ops.quantize.reference import parts
 
 # From the rule's own scale, which comes first and so wins ties. E4M3 has eight steps to an octave, and E8M0 one.
 _EIGHTHS, _OCTAVES = np.array([*range(8), -1, -2, -3, -4], np.int32), np.array([0, 1, -1], np.int32)
+_CLIPPINGS = np.array([1, 2, *range(-1, -10, -1)]) / 20
 _FINITE_BYTES = {E4M3: (1, 126), E8M0: (0, 254)}
 _SMALLEST = np.finfo(F32).smallest_normal
 
@@ -38,8 +38,11 @@ class Grid:
     @classmethod
     def around(cls, nearest: QArray) -> Self:
         own, dtype = parts(nearest)[1][None], nearest.format.scale_dtype
-        if dtype == F32:
-            others = own * np.exp2(_EIGHTHS[1:, None, None] / 8).astype(F32)
+        if nearest.format.has_wide_scales:
+            # An integer's best scale lies below the rule's, and a float's values repeat within an octave.
+            octaves = _CLIPPINGS if nearest.format.element == INT4 else _EIGHTHS[1:] / 8
+            others = PORTABLE.widen(own) * np.exp2(octaves[:, None, None]).astype(F32)
+            others = others if dtype == F32 else PORTABLE.narrow(others, dtype)
         else:
             steps = (_EIGHTHS if dtype == E4M3 else _OCTAVES)[1:, None, None]
             stepped = lax.bitcast_convert_type(own, jnp.uint8).astype(jnp.int32) + steps
@@ -62,13 +65,13 @@ class Grid:
 
     def rounded(self, values: jax.Array, multiplier: jax.Array) -> jax.Array:
         """Quickly, and only good enough to compare errors."""
-        element = ELEMENTS[self.format.element]
+        element = self.format.codes
         scaled = jnp.where(multiplier < _SMALLEST, 0, values / multiplier)
         return element.decode(element.encode(scaled, scaled, jnp.bool_(True), PORTABLE), PORTABLE) * multiplier
 
     def quantized(self, values: jax.Array) -> QArray:
         """Exactly, under the first candidates."""
-        element, split = ELEMENTS[self.format.element], blocks.split(values, self.format.block)
+        element, split = self.format.codes, blocks.split(values, self.format.block)
         multiplier = jnp.expand_dims(self.multipliers[0], blocks.WITHIN_BLOCK)
         scaled = PORTABLE.divide(infinity_to_nan(split), multiplier)
         codes = blocks.join(element.encode(scaled, split, jnp.isfinite(multiplier), PORTABLE), values.shape)

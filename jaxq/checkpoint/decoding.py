@@ -71,7 +71,7 @@ def _claim(tensors: dict[str, Stored], quantization: Quantization) -> list[Entry
     if settings and str(quantization.method) not in READERS:
         raise CheckpointError(
             f"{source} has the unknown quantization method {quantization.method!r}; "
-            f"jaxq reads the FP8 and FP4 of: {', '.join(READERS)}"
+            f"jaxq reads the FP8, FP4 and INT4 of: {', '.join(READERS)}"
         )
     entries: list[Entry] = []
     try:

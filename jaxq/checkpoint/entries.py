@@ -173,7 +173,7 @@ class Packed(Entry):
         return rows(0), rows(half)
 
     def read(self, rows: Span | None = None, columns: Span | None = None, leading: Sequence[Span] = ()) -> QArray:
-        window = rows, _in_units(columns, self.format.codes_per_byte), leading
+        window = rows, _in_units(columns, int(self.format.codes_per_byte)), leading
         codes = _for_device(self.stored, *window).view(self.format.codes_dtype)
         global_scale = None if self.global_scale is None else self.global_scale.value(next(iter(leading), None))
         codes, scales, global_scale = jax.device_put((codes, self._scales(rows, columns, leading), global_scale))
@@ -242,7 +242,7 @@ def partner(tensors: Mapping[str, Stored], of: Stored, name: str) -> Stored:
 
 
 def all_finite(scales: np.ndarray) -> bool:
-    if scales.dtype == F32:
+    if scales.dtype in WIDE_DTYPES:
         return bool(np.isfinite(scales).all())
     # Far sooner than ml_dtypes. NaN is 0xFF and, for E4M3, also 0x7F.
     return scales.view(np.uint8).max(initial=0) < 0xFF and (
@@ -259,7 +259,7 @@ def _for_device(stored: Stored, rows: Span | None, columns: Span | None, leading
 
 
 def _values_shape(codes: Stored, format: Format) -> tuple[int, ...]:
-    return (*codes.shape[:-1], codes.shape[-1] * format.codes_per_byte)
+    return format.values_shape(codes.shape)
 
 
 def _has_types(codes: Stored, scales: Stored, format: Format) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from jaxq.checkpoint.location import Json
 from jaxq.checkpoint.notes import Notes
-from jaxq.formats.dtypes import E4M3
+from jaxq.formats.dtypes import E2M1, E4M3
 from jaxq.formats.format import FORMATS, Format, format_with
 from jaxq.plan import fused_with
 from jaxq.plan.architectures import model_type_of
@@ -59,7 +59,7 @@ def objections(
     if objection := transformers_objection(formats, wide, notes, config):
         yield f"transformers' own reader {objection}: {_IN_JAXQ}"
     elif (config.get("dtype") or config.get("torch_dtype")) in ("float32", "float16") and any(
-        format.codes_per_byte > 1 for format in formats.values()
+        format.element == E2M1 for format in formats.values()
     ):
         yield "transformers decodes 4-bit weights to bf16 whatever the model's type: pass dtype=torch.bfloat16"
     weight_only = {module: each for module, each in formats.items() if module not in has_activations}

@@ -35,7 +35,14 @@ def transposed(stored: Stored) -> View:
 
 
 def nibbles_swapped(stored: Stored) -> View:
-    return _view(stored, stored.shape, functools.partial(_read_nibbles_swapped, stored))
+    return mapped_bytes(stored, lambda pairs: pairs << 4 | pairs >> 4)
+
+
+def mapped_bytes(stored: Stored, function: Callable[[np.ndarray], np.ndarray]) -> View:
+    """As uint8, with a function applied to each byte."""
+    shape = (*stored.shape[:-1], stored.shape[-1] * stored.dtype.itemsize)
+    view = _view(stored, shape, functools.partial(_read_bytes, stored, function))
+    return dataclasses.replace(view, dtype=np.dtype(np.uint8))
 
 
 def rows(stored: Stored, start: int, count: int) -> View:
@@ -64,11 +71,18 @@ def _read_transposed(stored: Stored, rows: Span | None, columns: Span | None, le
     return np.ascontiguousarray(stored.read(columns, rows, leading).mT)
 
 
-def _read_nibbles_swapped(
-    stored: Stored, rows: Span | None, columns: Span | None, leading: Sequence[Span]
+def _read_bytes(
+    stored: Stored,
+    function: Callable[[np.ndarray], np.ndarray],
+    rows: Span | None,
+    columns: Span | None,
+    leading: Sequence[Span],
 ) -> np.ndarray:
-    pairs = stored.read(rows, columns, leading).view(np.uint8)
-    return (pairs << 4 | pairs >> 4).view(stored.dtype)
+    if columns is None:
+        return function(stored.read(rows, None, leading).view(np.uint8))
+    (left, right), size = columns, stored.dtype.itemsize
+    whole = stored.read(rows, (left // size, -(-right // size)), leading).view(np.uint8)
+    return function(whole[..., left % size : left % size + right - left])
 
 
 def _read_rows(

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import accelerate
 import jax
 import numpy as np
 import torch
@@ -60,6 +61,8 @@ class Fitted(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, model: PreTrainedModel, batches: list[Batch], is_static: bool) -> "Fitted":
+        if (device := language_model.fastest_device()) != model.device.type:  # Each layer goes there in its turn.
+            accelerate.cpu_offload(model, torch.device(device))
         with reporting("Calibrating") as progress:
             torch_bridge.quantize_model(
                 model,

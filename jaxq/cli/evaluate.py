@@ -97,9 +97,7 @@ def evaluate(
 
 def _default_formats(method: str) -> list[str]:
     """A calibration takes minutes, and gains little at 8 bits."""
-    if method == "nearest":
-        return [*jaxq.format_names(), _ROTATED]
-    return [name for name in jaxq.format_names() if jaxq.get_format(name).codes_per_byte > 1]
+    return [*jaxq.format_names(), _ROTATED] if method == "nearest" else ["mxfp4", "nvfp4"]
 
 
 def _parse(name: str) -> jaxq.Format | None:

@@ -1,5 +1,7 @@
 """Loads a Hugging Face causal model and tokenizes a text for it."""
 
+import math
+
 import torch
 import transformers
 
@@ -7,12 +9,16 @@ import jaxq
 import torch_bridge
 from jaxq.cli.console import UsageError
 
+_MOST_OF_A_GPU = 0.6  # The rest is for a packed copy, Hessians and activations.
+
 
 def load(checkpoint: jaxq.Checkpoint) -> transformers.PreTrainedModel:
-    """In f32, and on the GPU if both frameworks have one."""
+    """In f32, and on the GPU if both frameworks have one and it has the room."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device=_device())
+    size = torch.float32.itemsize * sum(math.prod(entry.shape) for entry in checkpoint.entries.values())
+    fits = (device := fastest_device()) == "cpu" or size <= _MOST_OF_A_GPU * torch.cuda.mem_get_info()[0]
+    model = torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device=device if fits else "cpu")
     if model.config.is_encoder_decoder or not model.can_generate():
         raise UsageError(f"{checkpoint.folder} holds a {type(model).__name__}, which is not a causal language model")
     return model
@@ -38,7 +44,7 @@ def windows(
     return [each for each in torch.tensor(ids, device=model.device).split(window) if len(each) > 1]
 
 
-def _device() -> str:
+def fastest_device() -> str:
     try:
         torch_bridge.to_jax(torch.zeros(1, device="cuda" if torch.cuda.is_available() else "meta"))
     except RuntimeError:

@@ -12,8 +12,7 @@ import numpy as np
 
 from jaxq.formats import scales
 from jaxq.formats.bits import INFINITY, infinity_to_nan, magnitude
-from jaxq.formats.dtypes import E8M0
-from jaxq.formats.elements import ELEMENTS
+from jaxq.formats.dtypes import E8M0, F16
 from jaxq.formats.format import Format
 from jaxq.formats.minifloat import round_stochastically
 from jaxq.formats.primitives import Primitives
@@ -25,8 +24,16 @@ def quantize(
     x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, format: Format, primitives: Primitives
 ) -> tuple[jax.Array, jax.Array]:
     """The codes, packed, and the scales."""
+    codes, block_scales = encode(x, outer, noise, format, primitives)
+    return format.codes.pack(codes), block_scales
+
+
+def encode(
+    x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, format: Format, primitives: Primitives
+) -> tuple[jax.Array, jax.Array]:
+    """The same, unpacked."""
     codes, block_scales = _encode(x, _spread(outer), noise, format, primitives)
-    return ELEMENTS[format.element].pack(join(codes, x.shape)), block_scales.squeeze(WITHIN_BLOCK)
+    return join(codes, x.shape), block_scales.squeeze(WITHIN_BLOCK)
 
 
 def dequantize(
@@ -37,8 +44,19 @@ def dequantize(
     dtype: np.dtype,
     primitives: Primitives,
 ) -> jax.Array:
-    element = ELEMENTS[format.element]
-    codes = element.unpack(codes)
+    return decode(format.codes.unpack(codes), block_scales, global_scale, format, dtype, primitives)
+
+
+def decode(
+    codes: jax.Array,
+    block_scales: jax.Array,
+    global_scale: jax.Array | None,
+    format: Format,
+    dtype: np.dtype,
+    primitives: Primitives,
+) -> jax.Array:
+    """The same, of unpacked codes."""
+    element = format.codes
     multiplier = scales.multiplier(
         jnp.expand_dims(block_scales, WITHIN_BLOCK), _spread(global_scale), format, primitives
     )
@@ -62,7 +80,7 @@ def fake_quantize(
     outer = _spread(outer)
     codes, block_scales = _encode(x, outer, noise, format, primitives)
     multiplier = scales.multiplier(block_scales, outer if format.two_level else None, format, primitives)
-    values = primitives.multiply(ELEMENTS[format.element].decode(codes, primitives), multiplier)
+    values = primitives.multiply(format.codes.decode(codes, primitives), multiplier)
     return primitives.narrow(join(values, x.shape), dtype)
 
 
@@ -97,14 +115,14 @@ def _encode(
     x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, format: Format, primitives: Primitives
 ) -> tuple[jax.Array, jax.Array]:
     """Unpacked codes and their scales, both in `split`'s shape."""
-    element, values = ELEMENTS[format.element], split(primitives.widen(x), format.block)
+    element, values = format.codes, split(primitives.widen(x), format.block)
     amax = scales.amax(values, axis=WITHIN_BLOCK)
     if format.scale_dtype == E8M0:
         block_scales = scales.e8m0_scale(amax, format)
         scaled = primitives.multiply(scales.e8m0_reciprocal(block_scales), values)
     elif outer is None:
-        block_scales = scales.f32_scale(amax, format, primitives)
-        scaled = primitives.divide_by_scale(values, block_scales, bounded=False)
+        block_scales = scales.wide_scale(amax, format, primitives, upwards=noise is not None)
+        scaled = primitives.divide_by_scale(values, primitives.widen(block_scales), bounded=format.scale_dtype == F16)
     elif format.two_level:
         block_scales = scales.e4m3_scale(amax, outer, format, primitives, upwards=noise is not None)
         divisor = scales.multiplier(block_scales, outer, format, primitives)
@@ -113,5 +131,5 @@ def _encode(
         block_scales = outer
         scaled = primitives.divide_by_scale(infinity_to_nan(values), outer, bounded=True)
     if noise is not None:
-        scaled = round_stochastically(scaled, split(noise, format.block), format.element)
+        scaled = round_stochastically(scaled, split(noise, format.block), element.range)
     return element.encode(scaled, values, amax < INFINITY, primitives), block_scales

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
-from jaxq.formats.dtypes import E2M1, E4M3, E5M2, E8M0, F32
-from jaxq.formats.elements import ELEMENTS
+from jaxq.formats.dtypes import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, F16, F32, INT4, WIDE_DTYPES
+from jaxq.formats.elements import ELEMENTS, Element, ElementType, element_of, element_type
+from jaxq.formats.small_float import SmallFloat
 
-RULES = {F32: ("amax",), E4M3: ("two_level",), E8M0: ("floor", "ceil", "rceil", "even")}
+RULES = {**dict.fromkeys(WIDE_DTYPES, ("amax",)), E4M3: ("two_level",), E8M0: ("floor", "ceil", "rceil", "even")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,15 +20,15 @@ class Format:
 
     Attributes:
         name: For messages and tables.
-        element: The codes' type: E4M3, E5M2 or E2M1.
+        element: The codes' type: E4M3, E5M2, E2M3, E3M2, E2M1, int4, or a `SmallFloat`.
         block: The (rows, columns) that share a scale. `(1, None)` is a row and `(None, None)` the tensor.
-        scale_dtype: f32, E8M0, or E4M3 under an f32 global scale.
+        scale_dtype: f32, bf16, f16, E8M0, or E4M3 under an f32 global scale.
         rule: How a block's largest magnitude becomes its scale.
         amax_floor: A block's largest magnitude counts as at least this.
     """
 
     name: str
-    element: np.dtype
+    element: ElementType
     block: tuple[int | None, int | None]
     scale_dtype: np.dtype
     rule: str
@@ -34,14 +36,13 @@ class Format:
 
     def __post_init__(self) -> None:
         # A format is a static argument of jit, so equal formats must hash alike.
-        object.__setattr__(self, "element", np.dtype(self.element))
+        object.__setattr__(self, "element", element_type(self.element))
         object.__setattr__(self, "scale_dtype", np.dtype(self.scale_dtype))
         object.__setattr__(self, "block", tuple(self.block))
-        if self.element not in ELEMENTS:
-            *others, last = map(str, ELEMENTS)
-            raise ValueError(f"element is {self.element}; use {', '.join(others)} or {last}")
+        if not isinstance(self.element, SmallFloat) and self.element not in ELEMENTS:
+            raise ValueError(f"element is {self.element}; use {', '.join(map(str, ELEMENTS))} or a jaxq.SmallFloat")
         if self.scale_dtype not in RULES:
-            raise ValueError(f"scale_dtype is {self.scale_dtype}; use {F32}, {E8M0} or {E4M3}")
+            raise ValueError(f"scale_dtype is {self.scale_dtype}; use one of: {', '.join(map(str, RULES))}")
         if self.rule not in RULES[self.scale_dtype]:
             choices = ", ".join(RULES[self.scale_dtype])
             raise ValueError(
@@ -53,17 +54,25 @@ class Format:
                 f"block is {self.block}; use two positive integers or, with f32 scales, (1, None) or (None, None)"
             )
         if self.codes_per_byte > 1 and not sized:
-            raise ValueError(f"block is {self.block}; 4-bit codes need a block of two positive integers")
+            raise ValueError(
+                f"block is {self.block}; {self.codes.bits}-bit codes need a block of two positive integers"
+            )
         if not 0 <= self.amax_floor < math.inf:
             raise ValueError(f"amax_floor is {self.amax_floor}; use a finite number, 0 or more")
 
     @property
-    def codes_per_byte(self) -> int:
-        return 8 // ELEMENTS[self.element].bits
+    def codes(self) -> Element:
+        """What is known of its element type."""
+        return element_of(self.element)
+
+    @property
+    def codes_per_byte(self) -> int | Fraction:
+        """1, 2, or 4/3 for 6-bit codes. A row's length is a multiple of its numerator."""
+        return Fraction(8, self.codes.bits) if 8 % self.codes.bits else 8 // self.codes.bits
 
     @property
     def codes_dtype(self) -> np.dtype:
-        return ELEMENTS[self.element].codes_dtype
+        return self.codes.codes_dtype
 
     @property
     def per_tensor(self) -> bool:
@@ -74,9 +83,26 @@ class Format:
         return self.rule == "two_level"
 
     @property
+    def has_wide_scales(self) -> bool:
+        """Whether a code times its scale may have too many bits for bf16."""
+        return self.scale_dtype in WIDE_DTYPES
+
+    @property
     def has_outer_scale(self) -> bool:
         """Whether one f32 covers the whole tensor, as its only scale or as its global scale."""
         return self.per_tensor or self.two_level
+
+    def values_shape(self, codes_shape: Sequence[int]) -> tuple[int, ...]:
+        return *codes_shape[:-1], codes_shape[-1] * 8 // self.codes.bits
+
+    def cannot_pack(self, length: int) -> str | None:
+        """Why a row of this length does not fill whole bytes."""
+        codes, size = self.codes_per_byte.as_integer_ratio()
+        if length % codes == 0:
+            return None
+        if size == 1:
+            return f"{self.name} packs two codes to a byte; pad the last axis to an even length"
+        return f"{self.name} packs {codes} codes to {size} bytes; pad the last axis to a multiple of {codes}"
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the scales of an array: one for each block, partial ones included."""
@@ -99,6 +125,11 @@ FORMATS = {
         Format("mxfp8_e5m2", E5M2, (1, 32), E8M0, "rceil"),
         Format("mxfp4", E2M1, (1, 32), E8M0, "even"),
         Format("nvfp4", E2M1, (1, 16), E4M3, "two_level"),
+        Format("nvfp4_16x16", E2M1, (16, 16), E4M3, "two_level"),
+        Format("mxfp6", E2M3, (1, 32), E8M0, "even"),
+        Format("mxfp6_e3m2", E3M2, (1, 32), E8M0, "even"),
+        Format("int4_1x32", INT4, (1, 32), BF16, "amax"),
+        Format("int4_1x128", INT4, (1, 128), BF16, "amax"),
     )
 }
 
@@ -111,12 +142,13 @@ def format_names() -> tuple[str, ...]:
     return tuple(FORMATS)
 
 
-def format_with(element: np.dtype, block: Sequence[int | None], scale_dtype: np.dtype) -> Format:
+def format_with(element: ElementType, block: Sequence[int | None], scale_dtype: np.dtype) -> Format:
     """The table's format that stores values this way, or else one named for its block and scales."""
     storage = element, (block[0], block[1]), scale_dtype
     known = next((each for each in FORMATS.values() if (each.element, each.block, each.scale_dtype) == storage), None)
-    suffix = {F32: "f32", E8M0: "e8m0", E4M3: "e4m3"}[scale_dtype]
-    name = f"fp{ELEMENTS[element].bits}_{block[0]}x{block[1]}_{suffix}"
+    suffix = {F32: "f32", BF16: "bf16", F16: "f16", E8M0: "e8m0", E4M3: "e4m3"}[scale_dtype]
+    kind = element.name if element == INT4 or isinstance(element, SmallFloat) else f"fp{ELEMENTS[element].bits}"
+    name = f"{kind}_{block[0]}x{block[1]}_{suffix}"
     return known or Format(name, *storage, "rceil" if scale_dtype == E8M0 else RULES[scale_dtype][0])
 
 

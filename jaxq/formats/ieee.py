@@ -20,11 +20,11 @@ from jaxq.formats.bits import (
     to_bits,
 )
 
-_GUARD_BITS = 4
+_GUARD_BITS = 6
 
 
 def multiply(narrow: jax.Array, x: jax.Array) -> jax.Array:
-    """`narrow * x`, where `narrow` has at most four significant bits, as codes and powers of two have."""
+    """`narrow * x`, where `narrow` has at most six significant bits, as codes and powers of two have."""
     a, b = magnitude(narrow), magnitude(x)
     (a_significand, a_exponent), (b_significand, b_exponent) = _split(a), _split(b)
     product = (a_significand >> (FRACTION_BITS + 1 - _GUARD_BITS)) * b_significand

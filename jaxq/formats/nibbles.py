@@ -1,4 +1,4 @@
-"""4-bit codes: E2M1 casts, which Hopper has no instruction for, codebooks, and packing."""
+"""4-bit codes: E2M1 casts, which Hopper has no instruction for, INT4, and codebooks."""
 
 from collections.abc import Sequence
 
@@ -31,6 +31,13 @@ def decode_e2m1(codes: jax.Array) -> jax.Array:
     return from_bits(jnp.where(size < 2, size * half, (size << 22) + half) | ((codes & 8) << 28))
 
 
+def encode_int4(x: jax.Array, signed: jax.Array, keeps_sign: jax.Array, primitives: Primitives) -> jax.Array:
+    """In two's complement: nearest even and saturating, NaN too, with the sign of `signed`."""
+    negative = (to_bits(signed) >> 31) & jnp.where(keeps_sign, np.int32(-1), np.int32(0))
+    size = jnp.minimum(to_bits(primitives.line_of_magnitude(x, 1, _WHOLE)) - bits_of(_WHOLE), 7 - negative)
+    return ((size ^ negative) - negative) & 15
+
+
 def bucketize(x: jax.Array, bounds: Sequence[jax.Array]) -> jax.Array:
     """How many of 2**n - 1 ascending bounds lie strictly below x, by a binary search without gathers."""
     code = jnp.zeros(x.shape, jnp.int32)
@@ -40,16 +47,3 @@ def bucketize(x: jax.Array, bounds: Sequence[jax.Array]) -> jax.Array:
         code = jnp.where(above, code | (middle + 1), code)
         bounds = [jnp.where(above, high, low) for low, high in zip(bounds[:middle], bounds[middle + 1 :], strict=True)]
     return code
-
-
-def pack(codes: jax.Array) -> jax.Array:
-    """int32 [..., 2n] to uint8 [..., n], the even index in the low nibble."""
-    pairs = codes.reshape(*codes.shape[:-1], codes.shape[-1] // 2, 2)
-    even, odd = jnp.unstack(pairs, axis=-1)
-    return (even + odd * 16).astype(jnp.uint8)
-
-
-def unpack(packed: jax.Array) -> jax.Array:
-    """uint8 [..., n] to int32 [..., 2n]."""
-    wide = packed.astype(jnp.int32)
-    return jnp.stack([wide & 15, wide >> 4], axis=-1).reshape(*packed.shape[:-1], 2 * packed.shape[-1])

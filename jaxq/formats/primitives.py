@@ -18,7 +18,7 @@ class Primitives:
     Attributes:
         widen: A narrower float as f32.
         narrow: f32 to the nearest value of a type, saturating.
-        multiply: A product whose first factor has at most four significant bits.
+        multiply: A product whose first factor has at most six significant bits.
         divide: Any quotient.
         divide_by_scale: Finite values over a positive divisor that many of them share. A quotient far outside
             FP8's range need only stay outside it, with its sign; unless `bounded`, it may also be NaN.

@@ -22,7 +22,7 @@ class QArray:
     """Codes with their scales: a pytree, and a constant to autodiff.
 
     Attributes:
-        codes: FP8, or `uint8` holding two 4-bit codes with the even index in the low nibble.
+        codes: FP8, or `uint8` that holds narrower codes from its low bits up: two of 4 bits, or four of 6 in three.
         scales: One for each block, row-major, with the rank of `codes`. A stack of per-tensor arrays has
             one for each member.
         global_scale: None, or f32 whose shape is that of some leading axes: a scalar, or one for each expert.
@@ -62,9 +62,8 @@ class QArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the values, which for 4-bit formats is not that of `codes`."""
-        *leading, width = self.codes.shape
-        return (*leading, width * self.format.codes_per_byte)
+        """The shape of the values, which for packed formats is not that of `codes`."""
+        return self.format.values_shape(self.codes.shape)
 
     @property
     def ndim(self) -> int:
@@ -139,6 +138,8 @@ class QArray:
             )
         if self.ndim == 0:
             raise ValueError("codes are a scalar; a QArray has at least one axis")
+        if self.codes.shape[-1] % (size := self.format.codes_per_byte.denominator):
+            raise ValueError(f"codes have shape {self.codes.shape}, but {name} stores rows in runs of {size} bytes")
         expected = self.format.scales_shape(self.shape)
         stacked = [self.shape[:axes] + expected[axes:] for axes in range(self.ndim)] if self.format.per_tensor else []
         if self.scales.shape not in (expected, *stacked):

@@ -21,12 +21,12 @@ from jaxq.formats.bits import (
     to_bits,
 )
 from jaxq.formats.dtypes import E4M3, E8M0, F32, largest
-from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import Primitives
 
 E8M0_NAN = 255
 _SMALLEST_E4M3 = 2.0**-9
+_LEAST_E8M0 = bits_of(2.0**-BIAS)
 
 
 def amax(values: jax.Array, axis: tuple[int, ...] | None = None, *, finite_only: bool = False) -> jax.Array:
@@ -42,11 +42,22 @@ def amax(values: jax.Array, axis: tuple[int, ...] | None = None, *, finite_only:
     return top.reshape([1 if each in reduced else length for each, length in enumerate(values.shape)])
 
 
-def f32_scale(amax: jax.Array, format: Format, primitives: Primitives) -> jax.Array:
+def f32_scale(amax: jax.Array, format: Format, primitives: Primitives, *, overshoots: bool = False) -> jax.Array:
     """The f32 that takes an amax to the top of the format's range: a block's scale, or a global scale."""
-    top = ELEMENTS[format.element].largest * (largest(E4M3) if format.two_level else 1)
+    top = (format.codes.largest + overshoots * format.codes.overshoot) * (largest(E4M3) if format.two_level else 1)
     scale = primitives.divide(from_bits(_floored(amax, format)), jnp.full(amax.shape, top, F32))
     return nan_unless(amax < INFINITY, from_bits(jnp.maximum(to_bits(scale), SMALLEST_NORMAL)))
+
+
+def wide_scale(amax: jax.Array, format: Format, primitives: Primitives, *, upwards: bool) -> jax.Array:
+    """A block's scale in f32 or 16 bits. Rounded `upwards`, it clips nothing."""
+    scale = f32_scale(amax, format, primitives, overshoots=not upwards)
+    if format.scale_dtype == F32:
+        return scale
+    info = ml_dtypes.finfo(format.scale_dtype)
+    bits, dropped = jnp.maximum(to_bits(scale), bits_of(float(info.smallest_normal))), FRACTION >> info.nmant
+    bits = (bits + dropped) & ~dropped if upwards else bits
+    return primitives.narrow(nan_unless(amax < INFINITY, from_bits(bits)), format.scale_dtype)
 
 
 def fixed_scale(scale: jax.Array) -> jax.Array:
@@ -56,21 +67,20 @@ def fixed_scale(scale: jax.Array) -> jax.Array:
 
 def e8m0_scale(amax: jax.Array, format: Format) -> jax.Array:
     """Each rule is an increment that carries into the amax's exponent exactly when the rule rounds up."""
-    top = bits_of(ELEMENTS[format.element].largest)
+    top = bits_of(format.codes.largest)
     increments: dict[str, int | np.integer] = {
         "floor": 0,
         "ceil": FRACTION,
         "rceil": FRACTION - (top & FRACTION),
-        "even": 1 << (FRACTION_BITS - 1 - ELEMENTS[format.element].fraction_bits),
+        "even": 1 << (FRACTION_BITS - 1 - format.codes.range.fraction_bits),
     }
     byte = ((_floored(amax, format) + increments[format.rule]) >> FRACTION_BITS) - ((top >> FRACTION_BITS) - BIAS)
     return jnp.where(amax < INFINITY, jnp.maximum(byte, 0), E8M0_NAN).astype(jnp.uint8)
 
 
 def e8m0_reciprocal(scale: jax.Array) -> jax.Array:
-    """For scales from `e8m0_scale`, which never reach 2**127."""
     byte = scale.astype(jnp.int32)
-    return nan_unless(byte != E8M0_NAN, from_bits((2 * BIAS - byte) << FRACTION_BITS))
+    return nan_unless(byte != E8M0_NAN, from_bits(jnp.maximum((2 * BIAS - byte) << FRACTION_BITS, _LEAST_E8M0)))
 
 
 def e4m3_scale(
@@ -78,7 +88,7 @@ def e4m3_scale(
 ) -> jax.Array:
     """NVFP4's block scale, in ModelOpt's order of operations. Rounded `upwards`, it clips nothing."""
     amax = _floored(amax, format)
-    unit = primitives.multiply(jnp.full(global_scale.shape, ELEMENTS[format.element].largest, F32), global_scale)
+    unit = primitives.multiply(jnp.full(global_scale.shape, format.codes.largest, F32), global_scale)
     ideal = to_bits(primitives.divide_by_scale(from_bits(amax), unit, bounded=True))
     ideal = jnp.where(
         amax <= _largest_vanishing_dividend(unit), bits_of(1.0), jnp.maximum(ideal, bits_of(_SMALLEST_E4M3))
@@ -93,7 +103,7 @@ def multiplier(scale: jax.Array, global_scale: jax.Array | None, format: Format,
     """`scale * global_scale` as f32, and NaN where that is not finite."""
     if format.scale_dtype == E8M0:
         byte = lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32)
-        return from_bits(jnp.where(byte == E8M0_NAN, NAN, jnp.maximum(byte << FRACTION_BITS, bits_of(2.0**-BIAS))))
+        return from_bits(jnp.where(byte == E8M0_NAN, NAN, jnp.maximum(byte << FRACTION_BITS, _LEAST_E8M0)))
     value = primitives.widen(scale)
     return infinity_to_nan(value if global_scale is None else primitives.multiply(value, global_scale))
 

@@ -62,7 +62,11 @@ def split_of_part(spec: Iterable[Hashable], part: Sequence[int], codes: Sequence
 
 def units_of(format: Format | None) -> tuple[int, int]:
     """The rows and columns that must stay together."""
-    return (1, 1) if format is None else (format.block[0] or 1, math.lcm(format.block[1] or 1, format.codes_per_byte))
+    return (
+        (1, 1)
+        if format is None
+        else (format.block[0] or 1, math.lcm(format.block[1] or 1, format.codes_per_byte.numerator))
+    )
 
 
 def cuts_of(shape: Sequence[int], counts: Sequence[int], units: Sequence[int]) -> dict[int, int]:

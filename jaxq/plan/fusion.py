@@ -19,5 +19,5 @@ def fused_with(name: str, names: Container[str]) -> list[str]:
 
 def shared_global_scale(amaxes: Iterable[float], format: Format) -> float | None:
     """The `scale` for fused weights, given their largest magnitudes. None leaves it to `quantize`."""
-    scale = np.float32(max(amaxes)) / np.float32(largest(format.element) * largest(E4M3))
+    scale = np.float32(max(amaxes)) / np.float32(format.codes.largest * largest(E4M3))
     return float(scale) if 0 < scale < np.inf else None

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.dtypes import BF16, F32, WIDE_DTYPES, largest
+from jaxq.formats.dtypes import BF16, F32, FP8_DTYPES, WIDE_DTYPES, largest
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray
@@ -54,7 +54,8 @@ def row_local(name: str, format: Format) -> Format:
         height != 1
         or width not in (32, 64, 128)
         or format.two_level
-        or (format.scale_dtype == F32 and format.codes_per_byte > 1)
+        or (format.has_wide_scales and (format.scale_dtype != F32 or format.element not in FP8_DTYPES))
+        or format.codes.bits == 6
     ):
         raise ValueError(
             f"{name} is {format.name}, but must scale short runs of one row; use fp8_1x128, mxfp8 or mxfp4"
@@ -107,10 +108,8 @@ def out_dtype_for(
 
 def quantizable(x: object, format: Format) -> jax.Array:
     x = array("x", x)
-    if x.shape[-1] % format.codes_per_byte:
-        raise ValueError(
-            f"x has shape {x.shape}, but {format.name} packs two codes to a byte; pad the last axis to an even length"
-        )
+    if objection := format.cannot_pack(x.shape[-1]):
+        raise ValueError(f"x has shape {x.shape}, but {objection}")
     return x
 
 

@@ -19,6 +19,7 @@ class Device:
     name: str
     capability: tuple[int, ...] | None = None
     sm_count: int = 2  # The interpreter's: enough to share out tiles.
+    is_present: bool = True  # Or else it is compiled for ahead of time.
 
     @property
     def interprets(self) -> bool:
@@ -42,6 +43,10 @@ class Device:
             return None
         if self.capability is None or self.capability < FP8_CARDS:
             return _needs_fp8(self.name)
+        if self.capability >= (11, 0):
+            return f"cannot compile for {self.name}"
+        if self.capability != HOPPER and not self.is_present:
+            return "compiles ahead of time only for Hopper"
         return None if self.runs_mosaic_ptx else "needs jax 0.11"
 
     @property
@@ -78,7 +83,7 @@ def device_for(*arrays: PyTree) -> Device:
     if abstract is not None and abstract.device_kind != device.device_kind:
         if (generation := generation_of(abstract.device_kind)) is None:
             return Device(abstract.device_kind)
-        return Device(abstract.device_kind, generation.capability, abstract.num_cores or _USUAL_SM_COUNT)
+        return Device(abstract.device_kind, generation.capability, abstract.num_cores or _USUAL_SM_COUNT, False)
     if not device.device_kind.startswith("NVIDIA"):
         return Device(device.device_kind)
     return Device(device.device_kind, tuple(map(int, device.compute_capability.split("."))), device.core_count)

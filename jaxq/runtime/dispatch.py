@@ -131,7 +131,7 @@ class Target:
         cannot_run_on = kernel.cannot_run_on or KERNEL_BACKENDS[backend]
         if objection := cannot_run_on(self.device) or kernel.cannot_run(*args, **options, device=self.device):
             return objection
-        is_slower = None if self.backend else kernel.yields_to_triton(*args, **options)
+        is_slower = None if self.backend else kernel.yields_to_triton(*args, **options, device=self.device)
         return is_slower if is_slower and self._objection("triton", reference, args, options) is None else None
 
 

@@ -15,13 +15,13 @@ def _no_objection(*_args: object, **_options: object) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """The first three are functions of the reference's arguments.
+    """The first three are functions of the reference's arguments, and of `device`.
 
     Attributes:
-        run: The kernel. It also takes `device`.
-        cannot_run: Why it does not support these arguments, or None. It takes `device` too.
-        yields_to_triton: Why Triton's kernel, where that can run, would be faster for them, or None.
-        cannot_run_on: The same for a device, in place of its back end's usual rule.
+        run: The kernel.
+        cannot_run: Why it does not support these arguments, or None.
+        yields_to_triton: Why Triton's kernel, where that can run, is the better one for them, or None.
+        cannot_run_on: Why it cannot run on a device, in place of its back end's usual rule.
     """
 
     run: Callable[..., object]

@@ -57,19 +57,27 @@ def backward(
     def widened(saved: Operand, dtype: np.dtype) -> jax.Array:
         return dequantize(saved, dtype, backend=others.backend) if isinstance(saved, QArray) else saved.astype(dtype)
 
+    def rounded(values: jax.Array, number: int, labels: str, *, rotates: bool) -> QArray:
+        assert recipe.gradient
+        values = pad_to(values, (len(values), round_up(values.shape[1], _DEPTH_MULTIPLE)))
+        noise = None if key is None else jax.random.fold_in(key, number)
+        return quantize_on(
+            others, recipe.gradient, layer.split(labels), _rotate(values) if rotates else values, None, noise
+        )
+
     def product(number: int, left: jax.Array, saved: Operand, labels: tuple[str, str], dtype: np.dtype) -> jax.Array:
         dtype = layer.partial_dtype(labels[1][0], dtype)
         if recipe.gradient is None:
-            values = widened(saved, g.dtype)
-            if target.device.interprets:  # On a CPU, XLA lacks a bf16 dot for some layouts.
-                left, values = left.astype(F32), values.astype(F32)
-            return jnp.matmul(left, values, preferred_element_type=F32).astype(dtype)
-        operands = []
-        for side, values in enumerate((left, widened(saved, F32).T)):
-            values = pad_to(values, (len(values), round_up(values.shape[1], _DEPTH_MULTIPLE)))
-            noise = None if key is None else jax.random.fold_in(key, 2 * number + side)
-            rotated = _rotate(values) if recipe.hadamard else values
-            operands.append(quantize_on(others, recipe.gradient, layer.split(labels[side]), rotated, None, noise))
+            return _wide_product(target, left, widened(saved, g.dtype)).astype(dtype)
+        if recipe.reuses_weight and number == 0:  # bf16 holds both exactly, but for g's global scale.
+            q = rounded(left, 0, labels[0], rotates=False)
+            values = widened(dataclasses.replace(q, global_scale=None), BF16)[:, : left.shape[1]]
+            sums = _wide_product(target, values, widened(saved, BF16))
+            return (sums if q.global_scale is None else sums * q.global_scale).astype(dtype)
+        operands = [
+            rounded(values, 2 * number + side, labels[side], rotates=recipe.hadamard)
+            for side, values in enumerate((left, widened(saved, F32).T))
+        ]
         return _product(target, operands[0], operands[1], None, dtype)
 
     dx = product(0, g, layer.gathered(w, "NK"), ("#n", "nk"), g.dtype) if w else None
@@ -85,8 +93,18 @@ def _product(target: Target, x: Operand, w: QArray, bias: jax.Array | None, dtyp
         if x.global_scale is not None and w.global_scale is not None:
             w = dataclasses.replace(w, global_scale=x.global_scale * w.global_scale)
             x = dataclasses.replace(x, global_scale=None)
-        x = dequantize(x, BF16 if x.global_scale is None else F32, backend=target.beside_a_product().backend)
+        x = dequantize(
+            x,
+            BF16 if x.global_scale is None and not x.format.has_wide_scales else F32,
+            backend=target.beside_a_product().backend,
+        )
     return target.run(matmul.linear, x, w, bias, None, out_dtype=dtype, fast_accum=False)
+
+
+def _wide_product(target: Target, left: jax.Array, right: jax.Array) -> jax.Array:
+    if target.device.interprets:  # On a CPU, XLA lacks a bf16 dot for some layouts.
+        left, right = left.astype(F32), right.astype(F32)
+    return jnp.matmul(left, right, preferred_element_type=F32)
 
 
 def _rotate(values: jax.Array) -> jax.Array:

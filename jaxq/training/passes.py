@@ -123,10 +123,8 @@ def _checked_weight(w: ArrayLike, recipe: Recipe, transposed: bool) -> tuple[jax
     if w.ndim != 2:
         raise ValueError(f"w has shape {w.shape}, but must be {_layout(transposed)}")
     n, k = w.shape[::-1] if transposed else w.shape
-    if k % recipe.weight.codes_per_byte:
-        raise ValueError(
-            f"w has shape {w.shape}, but {recipe.weight.name} packs two codes to a byte; pad K to an even length"
-        )
+    if objection := recipe.weight.cannot_pack(k):
+        raise ValueError(f"w has shape {w.shape}, but {objection.replace('the last axis', 'K')}")
     return w, (n, k)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxq.formats.dtypes import E8M0, F32
+from jaxq.formats.dtypes import E8M0, F32, FP8_DTYPES
 from jaxq.formats.format import FORMATS, Format, get_format
 
 ROTATED = 32  # The length of a run that `hadamard` rotates.
@@ -20,6 +20,8 @@ class Recipe(NamedTuple):
         stochastic: Rounds the operands of the backward pass stochastically, which leaves gradients unbiased.
         hadamard: Rotates them in runs of 32 first, which spreads outliers.
         fast_accum: `jaxq.linear`'s, for the forward product.
+        reuses_weight: The gradient in x multiplies the weight as the forward pass rounded it, with no rotation. For
+            square blocks, in which a weight and its transpose round alike.
     """
 
     activation: Format | None
@@ -29,6 +31,7 @@ class Recipe(NamedTuple):
     stochastic: bool = False
     hadamard: bool = False
     fast_accum: bool = False
+    reuses_weight: bool = False
 
     @property
     def on_fp8_cores(self) -> bool:
@@ -36,8 +39,8 @@ class Recipe(NamedTuple):
         return self.activation is not None and self.weight.scale_dtype == F32
 
 
-def _recipe(activation: str, weight: str, gradient: str | None = None, history: int = 0) -> Recipe:
-    return Recipe(FORMATS[activation], FORMATS[weight], FORMATS[gradient] if gradient else None, history)
+def _recipe(activation: str | None, weight: str, gradient: str | None = None, history: int = 0) -> Recipe:
+    return Recipe(FORMATS.get(activation or ""), FORMATS[weight], FORMATS.get(gradient or ""), history)
 
 
 _RECIPES = {
@@ -48,6 +51,14 @@ _RECIPES = {
     "mxfp8": _recipe("mxfp8", "mxfp8"),
     "mxfp4": _recipe("mxfp4", "mxfp4"),
     "nvfp4": _recipe("nvfp4", "nvfp4"),
+    "nvfp4_16x16": _recipe("nvfp4", "nvfp4_16x16"),
+    "nvfp4_pretraining": _recipe("nvfp4", "nvfp4_16x16", "nvfp4")._replace(
+        stochastic=True, hadamard=True, reuses_weight=True
+    ),
+    "mxfp6": _recipe("mxfp6", "mxfp6"),
+    "mxfp6_e3m2": _recipe("mxfp6_e3m2", "mxfp6_e3m2"),
+    "int4_1x32": _recipe(None, "int4_1x32"),
+    "int4_1x128": _recipe(None, "int4_1x128"),
 }
 
 
@@ -102,8 +113,10 @@ def _check(recipe: Recipe) -> None:
         raise ValueError(
             f"the formats are {names}; with f32 scales, give a gradient's and leave out stochastic and hadamard"
         )
-    if recipe.on_fp8_cores and any(each.codes_per_byte > 1 for each in formats):
+    if recipe.on_fp8_cores and any(each.element not in FP8_DTYPES for each in formats):
         raise ValueError(f"the formats are {names}, but with f32 scales must all be FP8")
+    if recipe.reuses_weight and (recipe.gradient is None or any(each.has_wide_scales for each in formats)):
+        raise ValueError(f"the formats are {names}, but reuses_weight needs a gradient's, and 8-bit scales in all")
     if not isinstance(recipe.history, int) or recipe.history < 0:
         raise ValueError(f"history is {recipe.history!r}, but must be a number of steps")
     if recipe.history and not all(each.per_tensor for each in formats):

@@ -94,5 +94,7 @@ def _whole(runs: Runs, shards: Runs) -> Runs:
 
 
 def _if_whole_bytes(step: Step) -> Step:
-    is_odd = step.format and step.weight.shape[-1] % step.format.codes_per_byte
-    return Step(step.weight, None, "4-bit rows need an even length") if is_odd else step
+    if step.format is None or not step.format.cannot_pack(step.weight.shape[-1]):
+        return step
+    bits = step.format.codes.bits
+    return Step(step.weight, None, f"{bits}-bit rows need {'an even length' if bits == 4 else 'a multiple of 4'}")

@@ -18,7 +18,7 @@ N, K = 40, 72  # Blocks at both edges are partial.
 W = normal((N, K), F32) * np.linspace(0.01, 1, N, dtype=F32)[:, None]
 X = normal((1024, K), F32, 1) @ (normal((K, K), F32, 2) * np.geomspace(1, 0.03, K, dtype=F32)[:, None])
 HESSIAN = X.T @ X
-_KINDS = "fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4"  # The others repeat their blocks and scales.
+_KINDS = "fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4", "int4_1x32"  # The others are alike.
 every_format = pytest.mark.parametrize(
     "name", [each if each in _KINDS else pytest.param(each, marks=pytest.mark.gpu) for each in oracle.FORMATS]
 )

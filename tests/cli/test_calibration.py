@@ -1,6 +1,7 @@
 """`--method`, `--bits` and `--activations static`."""
 
 import json
+import types
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import transformers
 
 import jaxq
 import torch_bridge
-from jaxq.cli import calibration
+from jaxq.cli import calibration, language_model
 from tests.bridge.architectures import tiny
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.slow]
@@ -94,3 +95,28 @@ def test_bad_options_write_nothing(options, message, jaxq_command, tmp_path):
     jaxq.save({"up.weight": np.ones((32, 64), np.float32)}, tmp_path / "source")
     status, _, errors = jaxq_command("convert", tmp_path / "source", tmp_path / "out", *options.split())
     assert (status, message in errors, (tmp_path / "out").exists()) == (2, True, False), errors
+
+
+def test_a_model_that_is_too_large_for_the_gpu_is_fitted_layer_by_layer(jaxq_command, tmp_path, monkeypatch):
+    source, options = saved("llama", tmp_path / "source"), ("--format", "nvfp4", "--method", "gptq")
+    load, device = language_model.load, "cuda" if torch.cuda.is_available() else "cpu:0"
+    monkeypatch.setattr(language_model, "load", lambda checkpoint: load(checkpoint).cpu())
+    monkeypatch.setattr(calibration, "language_model", types.SimpleNamespace(fastest_device=lambda: "cpu"))
+    assert jaxq_command("convert", source, tmp_path / "whole", *options)[0] == 0
+    calibration.language_model.fastest_device = lambda: device
+    status, _, errors = jaxq_command("convert", source, tmp_path / "offloaded", *options)
+    assert (status, "not the language model's" in errors) == (0, False)
+    assert distance("llama", tmp_path / "offloaded") == pytest.approx(distance("llama", tmp_path / "whole"), rel=0.1)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4_1x32"])
+@pytest.mark.filterwarnings("ignore")  # transformers' and compressed-tensors' own.
+@torch.no_grad()
+def test_transformers_reads_the_result_by_itself(format, jaxq_command, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    source = saved("llama", tmp_path / "source")
+    assert jaxq_command("convert", source, tmp_path / "out", "--format", format, "--method", "gptq")[0] == 0
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.bfloat16)
+    assert not any(isinstance(each, torch_bridge.QuantizedLinear) for each in theirs.modules())
+    want = torch_bridge.load_model(tmp_path / "out", dtype=torch.float32)(TOKENS).logits
+    assert (theirs(TOKENS).logits - want).norm() < 0.3 * distance("llama", tmp_path / "out")

@@ -1,6 +1,7 @@
 """Compiles for an H100 on a machine that need not have one."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import os
 import pathlib
@@ -13,6 +14,9 @@ import jax
 import jax.experimental.pallas.mosaic_gpu  # It sets a variable that must outlast the patched environment below.
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, make_single_device_sharding, use_abstract_mesh
+
+import jaxq
+from tests.oracle import BF16
 
 
 @dataclasses.dataclass
@@ -27,18 +31,22 @@ class Compiled:
 H100 = "NVIDIA H100 80GB HBM3"
 
 
-def h100s(count, card=H100, major=9):
+def quantized(shape, name):
+    return jax.eval_shape(functools.partial(jaxq.quantize, format=name), jax.ShapeDtypeStruct(shape, BF16))
+
+
+def h100s(count, card=H100, major=9, minor=0):
     """Another card has an H100's sizes, with its own name and instructions."""
     config = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
-    config = config.replace(H100, card).replace("major: 9", f"major: {major}")
+    config = config.replace(H100, card).replace("major: 9", f"major: {major} minor: {minor}")
     return topologies.get_topology_desc(platform="cuda", topology=f"1x1x{count}", target_config=config).devices
 
 
-def compile_for_h100(function, *shapes, mesh=None, card=H100, major=9):
+def compile_for_h100(function, *shapes, mesh=None, card=H100, major=9, minor=0):
     """With a mesh of `h100s`, the shapes have shardings of their own."""
     placed, axes = shapes, mesh.abstract_mesh if mesh else AbstractMesh((), ())
     if mesh is None:
-        sharding = make_single_device_sharding(h100s(1, card, major)[0])
+        sharding = make_single_device_sharding(h100s(1, card, major, minor)[0])
         placed = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), shapes)
     mesh = axes.update(abstract_device=AbstractDevice(card, 132, "gpu"))
     with tempfile.TemporaryDirectory() as folder:

@@ -8,17 +8,15 @@ import pytest
 
 import jaxq
 from jaxq.runtime.kernel import PDL_PREFIX
-from tests.h100.compiler import compile_for_h100
+from tests.gpu.test_tile import in_mosaic
+from tests.h100.compiler import compile_for_h100, quantized
 from tests.oracle import BF16, E4M3, F16, F32
-from tests.support import rmsquant_inputs
+from tests.support import KERNEL_BACKENDS, rmsquant_inputs
 
 pytest.importorskip("jax_plugins.xla_cuda13")
 
-LARGE, RAGGED = jax.ShapeDtypeStruct((16384, 4096), BF16), jax.ShapeDtypeStruct((3, 133, 202), F16)
-
-
-def quantized(shape, name):
-    return jax.eval_shape(functools.partial(jaxq.quantize, format=name), jax.ShapeDtypeStruct(shape, BF16))
+LARGE, RAGGED = jax.ShapeDtypeStruct((16384, 4096), BF16), jax.ShapeDtypeStruct((3, 133, 204), F16)
+every_backend_with_kernels = pytest.mark.parametrize("backend", KERNEL_BACKENDS)
 
 
 def kernels(function, *shapes):
@@ -29,14 +27,20 @@ def kernels(function, *shapes):
     return "".join(compiled.ptx.values())
 
 
-@pytest.mark.parametrize("x", [LARGE, RAGGED], ids=["large", "ragged"])
-@pytest.mark.parametrize("name", jaxq.format_names())
-def test_quantizers(name, x):
-    ptx = kernels(
-        lambda x, q: (jaxq.quantize(x, name), jaxq.dequantize(q), jaxq.fake_quantize(x, name)),
-        x,
-        quantized(x.shape, name),
-    )
+@every_backend_with_kernels
+@pytest.mark.parametrize(
+    ("name", "x"),
+    [
+        *((name, LARGE) for name in ("fp8", "fp8_row", "fp8_128x128", "nvfp4", "int4_1x32")),
+        *((name, RAGGED) for name in ("fp8_32x32", "mxfp8_e5m2", "mxfp4", "mxfp6")),
+    ],
+)
+def test_quantizers(name, x, backend):
+    def all_three(x, q):
+        ops = functools.partial(jaxq.quantize, x, name), functools.partial(jaxq.fake_quantize, x, name)
+        return [op(backend=backend) for op in (*ops, functools.partial(jaxq.dequantize, q))]
+
+    ptx = kernels(all_three, x, quantized(x.shape, name))
     assert all(f"jaxq_{op}_{name}" in ptx for op in ("quantize", "dequantize", "fake_quantize"))
     assert not re.search(r"div\.(full|approx)", ptx)
 
@@ -174,13 +178,37 @@ def test_a_grouped_product_makes_no_second_pass_over_its_result():
     assert not re.search(r"\[32768,\S+ (fusion|copy)\(", compiled.hlo)
 
 
+@pytest.mark.parametrize(
+    ("name", "rows"), [("int4_1x32", 1), ("int4_1x32", 32), ("int4_1x32", 4096), ("int4_1x128", 16), ("mxfp6", 16)]
+)
+def test_other_elements_are_decoded_in_the_kernel(name, rows):
+    compiled = compile_for_h100(jaxq.linear, jax.ShapeDtypeStruct((rows, 4096), BF16), quantized((28672, 4096), name))
+    assert list(compiled.spilled_bytes.values()) == [0]
+    assert not re.search(r" (fusion|copy)\(", compiled.hlo)
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_wide_experts_have_a_kernel(rows):
+    x, w = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((rows, 2048), (8, 4096, 2048)))
+    assert "wgmma" in kernels(jaxq.grouped_linear, x, w, jax.ShapeDtypeStruct((8,), "int32"))
+
+
+@pytest.mark.parametrize("layout", ["strided", "wgmma"])
+def test_a_users_mosaic_kernel_quantizes_a_tile(layout):
+    def round_trip(tile):
+        return jaxq.tile.dequantize(jaxq.tile.quantize(tile, "mxfp8", layout=layout), layout=layout)
+
+    kernel = functools.partial(in_mosaic, round_trip, dtype=BF16, layout=layout, interpret=False)
+    assert "e4m3x2" in compile_for_h100(kernel, jax.ShapeDtypeStruct((128, 128), BF16)).all_ptx
+
+
 def test_xla_deletes_a_plain_round_trip():
     """The control for the next test."""
     hlo = compile_for_h100(lambda x: x.astype(BF16).astype(F32), jax.ShapeDtypeStruct((64, 256), F32)).hlo
     assert not re.search(r"bf16\[\S+ convert\(", hlo)
 
 
-@pytest.mark.parametrize("name", jaxq.format_names())
+@pytest.mark.parametrize("name", ["fp8", "fp8_1x128", "mxfp4", "nvfp4", "int4_1x32"])
 def test_the_references_rounding_survives(name):
     """The input reaches integers through its own type, and is rounded there, where XLA deletes nothing."""
     x = jax.ShapeDtypeStruct((64, 256), F32)

@@ -6,8 +6,10 @@ import jax
 import pytest
 
 import jaxq
-from tests.h100.compiler import compile_for_h100
-from tests.h100.test_compile import quantized
+from jaxq.ops.quantize import reference
+from jaxq.runtime.device import Device
+from jaxq.runtime.dispatch import Target
+from tests.h100.compiler import compile_for_h100, quantized
 from tests.oracle import BF16
 
 pytest.importorskip("jax_plugins.xla_cuda13")
@@ -35,3 +37,13 @@ def test_an_h20_gets_hoppers_kernels():
     compiled = compile_for_h100(product, X, quantized((1024, 2048), "fp8_row"), card="NVIDIA H20")
     assert "wgmma" in compiled.all_ptx
     assert any("quantize" in name for name in compiled.ptx)
+
+
+@pytest.mark.parametrize(("card", "capability"), [("B200", (10, 0)), ("L40S", (8, 9))])
+def test_the_memory_bound_kernels_in_mosaic(card, capability, monkeypatch):
+    """Mosaic asks a card that is present for its generation."""
+    monkeypatch.setattr("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: capability)
+    target = Target("fake_quantize", "mosaic", Device(card, capability))
+    kernel = functools.partial(target.run, reference.fake_quantize, format=jaxq.get_format("mxfp8"), dtype=X.dtype)
+    compiled = compile_for_h100(kernel, X, None, None, card=f"NVIDIA {card}", major=capability[0], minor=capability[1])
+    assert f".target sm_{capability[0]}{capability[1]}" in compiled.ptx["jaxq_fake_quantize_mxfp8_mosaic_gpu_kernel"]

@@ -11,8 +11,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxq
-from tests.h100.compiler import compile_for_h100, h100s
-from tests.h100.test_compile import quantized
+from tests.h100.compiler import compile_for_h100, h100s, quantized
 from tests.oracle import BF16, F32
 from tests.support import collectives
 

@@ -8,7 +8,7 @@ import pytest
 
 import jaxq
 from tests.oracle import F16, F32
-from tests.support import assert_product, assert_same_bits, normal, rmsquant_inputs
+from tests.support import assert_product, assert_same_bits, normal, rmsquant_inputs, whole_bytes
 
 pytestmark = pytest.mark.gpu
 both_backends = pytest.mark.parametrize("backend", ["triton", "mosaic"])
@@ -37,7 +37,7 @@ def test_quantizers(name, shape, backend):
         q = jaxq.quantize(x, name, backend=backend)
         return q, jaxq.dequantize(q, backend=backend), jaxq.fake_quantize(x, name, backend=backend)
 
-    for pair in results(all_three, backend, normal(shape)):
+    for pair in results(all_three, backend, normal((*shape[:-1], whole_bytes(name, shape[-1])))):
         assert_same_bits(*pair)
 
 
@@ -85,7 +85,10 @@ def test_fp8_products(m, n, k, fast_accum, backend):
 @pytest.mark.parametrize(("m", "n"), [(1, 1), (29, 1001), (67, 130), (1031, 4228)])
 @pytest.mark.parametrize(
     ("act_format", "name"),
-    [*((None, name) for name in ("fp8_row", "fp8_128x128", "fp8_32x32", "nvfp4")), ("fp8_1x128", "fp8_128x128")],
+    [
+        *((None, name) for name in ("fp8_row", "fp8_128x128", "fp8_32x32", "nvfp4", "mxfp6", "int4_1x32")),
+        ("fp8_1x128", "fp8_128x128"),
+    ],
 )
 def test_packed_products(act_format, name, m, n, backend):
     x = weight((m, 576), act_format, 0) if act_format else normal((m, 576))

@@ -12,10 +12,10 @@ import pytest
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, E4M3, F32
-from tests.support import KERNEL_BACKENDS, assert_same_bits, assert_same_parts, normal
+from tests.support import KERNEL_BACKENDS, assert_same_bits, assert_same_parts, normal, swept_formats
 
 
-@pytest.mark.parametrize("name", oracle.FORMATS)
+@swept_formats()
 @pytest.mark.slow
 def test_zero_blocks_stay_zero(name, backend):
     for other in (1.0, 1e-36, [1e-36, 0] * 64, 0.0):
@@ -29,7 +29,7 @@ def test_zero_blocks_stay_zero(name, backend):
 
 
 @pytest.mark.unoptimized
-@pytest.mark.parametrize("name", oracle.FORMATS)
+@swept_formats()
 def test_zero_blocks_have_finite_gradients(name):
     x = np.repeat(F32([[0], [1]]), 128, 1)
     gradient = jax.jit(jax.grad(lambda x: (jaxq.fake_quantize(x, name) ** 2).sum()))(x)
@@ -70,10 +70,9 @@ def test_the_smallest_e8m0_scale_is_not_zero(backend):
     assert_same_bits(zeros.codes, np.zeros((2, 128), E4M3))
 
 
-@pytest.mark.parametrize(
-    ("name", "shape"), [*((name, (64, 128)) for name in oracle.FORMATS), ("fp8_128x128", (256, 256))], ids=str
-)
-def test_a_non_finite_value_spoils_its_own_block_only(name, shape, backend):
+@swept_formats("fp8", "fp8_128x128", "mxfp4", "nvfp4")
+def test_a_non_finite_value_spoils_its_own_block_only(name, backend):
+    shape = (256, 256) if name == "fp8_128x128" else (64, 256)
     height, width = oracle.FORMATS[name][1]
     x = np.ones(shape, F32)
     want = np.array(jaxq.fake_quantize(x, name, backend=backend))

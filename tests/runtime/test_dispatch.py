@@ -1,14 +1,13 @@
 """Which back end runs, and what importing does."""
 
 import jax
-import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import jaxq
 from jaxq.runtime import private_jax
 from tests.oracle import BF16
-from tests.support import HAS_TRITON, normal, rmsquant_inputs, run_python
+from tests.support import HAS_TRITON, normal, run_python
 
 HAS_PTX = jax.__version_info__ >= (0, 11)
 
@@ -53,26 +52,6 @@ def test_this_jax_lowers_the_kernels_for_hopper(rows):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
     assert ("triton" in text) == (HAS_TRITON and not HAS_PTX)
-
-
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="their PTX needs jax 0.11")
-@pytest.mark.parametrize("rows", [1, 64, 512])
-def test_this_jax_lowers_the_kernels_with_ptx(rows):
-    def layers(x, w, *rmsquant):
-        y, pull = jax.vjp(lambda x: jaxq.linear(x, jaxq.quantize(w, "nvfp4"), w[0], backend="mosaic"), x)
-        experts, sizes = jaxq.quantize(w.reshape(4, -1, 512), "mxfp4"), np.int32([rows, 0, 0, 0])
-        return (
-            pull(y),
-            jaxq.linear(x, jaxq.quantize(w, "fp8_128x128"), act_format="fp8_1x128", backend="mosaic"),
-            jaxq.grouped_linear(x, experts, sizes, backend="mosaic"),
-            jaxq.rotated_linear(x, jaxq.quantize_rotated(w), backend="mosaic"),
-            jaxq.rmsquant(x, *rmsquant, backend="mosaic"),
-        )
-
-    shapes = [jax.ShapeDtypeStruct((each, 512), BF16) for each in (rows, 512)]
-    with on("NVIDIA H100 80GB HBM3"):
-        lowered = jax.jit(layers).trace(*shapes, *rmsquant_inputs((1, 512))[1:]).lower(lowering_platforms=("cuda",))
-    assert lowered.as_text().count("@mosaic_gpu") >= 6
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_fp8_recipes(recipe, backend, shape):
     assert_product(dbias, g.astype(np.float64).sum(0), 1e-5)
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["mxfp6", "mxfp4", "nvfp4"])
 def test_emulated_recipes(recipe):
     x, w, g = operands(24, 40, 128)
     y, dx, dw, _ = jax.jit(functools.partial(both_passes, recipe=recipe))(x, w, g)
@@ -93,7 +93,7 @@ def test_a_transposed_weight(recipe, backend):
 
 
 @pytest.mark.parametrize(
-    "name", ["fp8_row", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fp8_block", "nvfp4"))]
+    "name", ["fp8_row", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fp8_block", "nvfp4", "int4_1x32"))]
 )
 def test_rounding_only_the_weight(name):
     (x, w, g), recipe = operands(24, 40, 128), training.get_recipe(name, activation=None)
@@ -123,6 +123,18 @@ def test_a_policy_can_keep_the_rounded_operands(recipe):
 
     got = gradients(x, w)
     jax.tree.map(assert_same_bits, got, jax.jit(functools.partial(both_passes, recipe=recipe))(x, w, g)[1:3])
+
+
+@pytest.mark.slow
+def test_nvfp4_pretraining_has_one_weight_in_both_passes_and_no_bias():
+    x, w, g = operands(32, 48, 64)
+    passes = jax.jit(lambda g, key: both_passes(x, w, g, recipe="nvfp4_pretraining", key=key)[1:3])
+    rounded_w = oracle.decode(training.quantized_weight(w, "nvfp4_pretraining"))
+    assert_product(passes(np.eye(32, 48, dtype=BF16), jax.random.key(0))[0], rounded_w[:32], 1e-6)
+    samples = [passes(g, key) for key in jax.random.split(jax.random.key(1), 200)]
+    dx, dw = (np.float64(each).mean(0) for each in zip(*samples, strict=True))
+    assert_product(F32(dx), exact_product(g, rounded_w.T), 0.02)
+    assert_product(F32(dw), exact_product(g.T, rounded(x, "nvfp4").T), 0.04)
 
 
 def test_stacked_states():

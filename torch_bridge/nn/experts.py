@@ -34,6 +34,8 @@ class Experts(nn.Module):
 
     gate_up: PackedWeight | nn.Parameter
     down: PackedWeight | nn.Parameter
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from torch_bridge.runtime.dtypes import to_torch_dtype
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.typing import PyTree
 
-_INTEGERS = {1: torch.uint8, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class PackedWeight(KeepsBits):

@@ -10,8 +10,6 @@ import jaxq
 from torch_bridge.runtime.dtypes import to_jax_dtype, to_torch_dtype
 from torch_bridge.runtime.typing import PyTree
 
-_PACKED = (torch.uint8, torch.float4_e2m1fn_x2)
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +25,7 @@ class QTensor:
     @property
     def shape(self) -> torch.Size:
         *leading, width = self.codes.shape
-        return torch.Size((*leading, 2 * width if self.codes.dtype in _PACKED else width))
+        return torch.Size((*leading, width * 8 // _bits_of(jaxq.get_format(self.format).element.name)))
 
     @property
     def device(self) -> torch.device:
@@ -57,6 +55,12 @@ def as_qarray(q: QTensor) -> jaxq.QArray:
 def as_qtensor(q: jaxq.QArray) -> QTensor:
     """The same leaves in torch's container."""
     return QTensor(*_parts(q), q.format, to_torch_dtype(q.source_dtype))
+
+
+@torch.compiler.assume_constant_result
+def _bits_of(element: PyTree) -> int:
+    """Given its name, since TorchDynamo cannot look up a NumPy type."""
+    return dataclasses.replace(jaxq.get_format("mxfp4"), element=element).codes.bits
 
 
 def _parts(q: QTensor | jaxq.QArray) -> tuple[PyTree, PyTree, PyTree]:

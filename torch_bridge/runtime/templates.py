@@ -74,4 +74,4 @@ def _node(kind: str | type, children: Iterable[PyTree], tensors: list[PyTree]) -
 @torch.compiler.assume_constant_result
 def _format(fields: Template) -> jaxq.Format:
     name, element, block, scale_dtype, rule, amax_floor = (fill(field, None) for field in fields)
-    return jaxq.Format(name, np.dtype(element), block, np.dtype(scale_dtype), rule, amax_floor)
+    return jaxq.Format(name, element, block, np.dtype(scale_dtype), rule, amax_floor)

@@ -6,6 +6,7 @@ import hashlib
 import uuid
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from typing import TypeGuard
 
 import jax
 import numpy as np
@@ -166,5 +167,5 @@ def _count_tensors(tree: PyTree) -> int:
     return sum(leaf is Tensor for leaf in jax.tree.leaves(tree))
 
 
-def _is_format(leaf: PyTree) -> bool:
+def _is_format(leaf: PyTree) -> TypeGuard[str | jaxq.Format]:
     return isinstance(leaf, jaxq.Format) or (isinstance(leaf, str) and leaf in jaxq.format_names())

@@ -66,7 +66,7 @@ def _described(tensors: Mapping[str, Stored], codes: Stored, layer: Json) -> Pac
 def _untiled(scales: Stored, codes: Stored, format: Format) -> Stored:
     if len(codes.shape) != 2:
         raise codes.error(f"has shape {codes.shape}, but ComfyUI's {format.name} holds matrices")
-    rows, columns = format.scales_shape((codes.shape[0], codes.shape[1] * format.codes_per_byte))
+    rows, columns = format.scales_shape(format.values_shape(codes.shape))
     padded = rows + -rows % 128, columns + -columns % 4
     if scales.shape not in (padded, (padded[0] * padded[1],)) or scales.dtype not in (format.scale_dtype, np.uint8):
         raise scales.error(

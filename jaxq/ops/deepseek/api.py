@@ -34,7 +34,7 @@ def act_qdq(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
 
     Args:
         x: [..., K] in f32, f16 or bf16, with K a multiple of 32. The result has its shape and type.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     x = arguments.whole_blocks("x", arguments.array("x", x), 32)
     return fake_quantize_on(target_for("act_qdq", backend, x), ACTIVATION_FORMAT, x.dtype, None, None, x, None, None)
@@ -55,7 +55,7 @@ def swiglu_qdq(
         up: Of the same shape.
         route_weight: [...] or [..., 1]: a factor for each row.
         limit: Caps `gate` from above and clamps `up`; DeepSeek's is 10. None, or 0 or less, does neither.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     gate = arguments.whole_blocks("gate", arguments.array("gate", gate), 32)
     up = arguments.shaped("up", arguments.array("up", up), gate.shape, "that of gate")
@@ -91,7 +91,7 @@ def moe_combine(parts: ArrayLike, shared: ArrayLike | None, ids: ArrayLike, *, b
         parts: [..., k, H], already weighted.
         shared: None, or [..., H].
         ids: Integers [..., k]. A part whose id is -1 is left out, whatever it holds.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     parts = arguments.array("parts", parts, min_ndim=2)
     ids = arguments.integers("ids", ids, -1, np.iinfo(np.int32).max)
@@ -148,7 +148,7 @@ def markov_logits(
         w1: [V, rank].
         w2: [Vr, rank]. It is not read for 16 rows in a run that are all cached.
         cache: From `markov_cache`, on the same back end and kind of device.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     base, (w1, w2) = arguments.array("base", base, (F32,)), _matrices(w1, w2)
     prev = arguments.integers("prev", prev, 0, len(w1) - 1)

@@ -10,7 +10,8 @@ from jaxq.ops.deepseek import reference
 def swiglu_qdq(
     tiles: TileMap, gate: jax.Array, up: jax.Array, route_weight: jax.Array | None, *, limit: float | None
 ) -> jax.Array:
-    grid = Grid((1, *gate.shape), choose_tile(*gate.shape, (1, 32)))
+    rows, width = gate.shape
+    grid = Grid((1, rows, width), choose_tile(rows, width, (1, 32)))
     (hidden,) = tiles(
         lambda *own: [reference.swiglu_qdq(*own, limit=limit, primitives=tiles.primitives)],
         [Tiled(gate[None]), Tiled(up[None]), None if route_weight is None else Tiled(route_weight[None], (1, None))],

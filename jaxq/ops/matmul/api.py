@@ -193,8 +193,8 @@ def batched_linear(
         raise ValueError(f"x has shape {x.shape} and w {w.shape}, but they must be [..., G, D] and [G, R, D]")
     out_dtype = arguments.out_dtype_for(out_dtype, x)
     out_format = None if out_format is None else get_format(out_format)
-    if out_format and w.shape[0] * w.shape[1] % out_format.codes_per_byte:
-        raise ValueError(f"w has shape {w.shape}, but {out_format.name} packs two codes to a byte; make G * R even")
+    if out_format and (objection := out_format.cannot_pack(w.shape[0] * w.shape[1])):
+        raise ValueError(f"w has shape {w.shape}, but {objection.replace('the last axis', 'G * R')}")
     return _batched_linear(target_for("batched_linear", backend, x, w), out_dtype, out_format, x, w)
 
 

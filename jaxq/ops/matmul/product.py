@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from fractions import Fraction
 from typing import Self
 
 import jax
@@ -38,7 +39,7 @@ class Side:
     is_transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
-    def codes_per_byte(self) -> int:
+    def codes_per_byte(self) -> int | Fraction:
         return 2 if self.codebook else self.format.codes_per_byte if self.format else 1
 
     @classmethod
@@ -107,6 +108,6 @@ class Product:
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
         _, rows, length = self.w.values.shape
-        stored = rows, length * self.w.codes_per_byte
+        stored = rows, int(length * self.w.codes_per_byte)
         n, k = stored[::-1] if self.w.is_transposed else stored
         return self.x.values.shape[1] // self.x_members, n, k

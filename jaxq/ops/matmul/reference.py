@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats.dtypes import BF16, F32
+from jaxq.formats.dtypes import BF16, F32, FP8_DTYPES
 from jaxq.formats.epilogue import epilogue, swiglu
 from jaxq.formats.format import Format
 from jaxq.formats.minifloat import widen
@@ -133,7 +133,7 @@ def epilogue_in_xla(sums: jax.Array, scale: jax.Array, bias: jax.Array | None, d
 
 def scales_after_sum(operand: Operand) -> bool:
     """Whether this is FP8 whose scale is the same all along K, so that a product can apply it last."""
-    return isinstance(operand, QArray) and operand.format.block[1] is None
+    return isinstance(operand, QArray) and operand.format.block[1] is None and operand.format.element in FP8_DTYPES
 
 
 def dot(x: jax.Array, w: jax.Array) -> jax.Array:

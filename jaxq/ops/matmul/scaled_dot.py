@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats.dtypes import E4M3, E8M0, F32
+from jaxq.formats.dtypes import E2M1, E4M3, E5M2, E8M0, F32
 from jaxq.formats.minifloat import widen
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.ops.matmul import reference
@@ -34,6 +34,8 @@ def cannot_run(
         return "needs a single weight"
     if not (isinstance(x, QArray) and isinstance(w, QArray) and {_scaling(x), _scaling(w)} in ({_MX}, {_NVFP4})):
         return "needs both operands in MX formats, or both in NVFP4"
+    if any(each.format.element not in (E4M3, E5M2, E2M1) for each in (x, w)):
+        return "needs FP8 or FP4 elements"
     if any(each.global_scale is not None and each.global_scale.shape for each in (x, w)):
         return "needs one global scale for each operand"
     block = w.format.block[1] or 1
@@ -46,7 +48,7 @@ def _scaling(q: QArray) -> tuple[tuple[int | None, int | None], np.dtype]:
 
 def _matrices(q: QArray) -> tuple[jax.Array, jax.Array]:
     """The codes in their own type, and the scales."""
-    codes = lax.bitcast_convert_type(q.codes, q.format.element)
+    codes = lax.bitcast_convert_type(q.codes, q.format.element.name)
     return codes.reshape(-1, q.shape[-1]), as_rows(q.scales)
 
 

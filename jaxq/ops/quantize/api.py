@@ -43,7 +43,7 @@ def quantize(
         scale: A fixed per-tensor scale or, for NVFP4, global scale. Values beyond its range saturate.
         key: A PRNG key, to round stochastically and not to nearest even.
         axis_name: The `shard_map` or `vmap` axes over which the tensor-wide amax is shared.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     format = get_format(format)
     x = arguments.quantizable(x, format)
@@ -114,7 +114,7 @@ def dequantize(q: QArray, dtype: DTypeLike | None = None, *, backend: str | None
     Args:
         q: What to decode.
         dtype: f32, f16 or bf16. By default the type that was quantized or, after `from_parts`, bf16.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     q = arguments.qarray("q", q)
     dtype = arguments.dtype("dtype", q.source_dtype if dtype is None else dtype)
@@ -151,7 +151,7 @@ def fake_quantize(
         scale: As for `quantize`.
         axis_name: As for `quantize`.
         dtype: The result's type; by default x's.
-        backend: "xla" or "triton"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     format = get_format(format)
     x = arguments.quantizable(x, format)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats import nibbles
+from jaxq.formats import nibbles, packing
 from jaxq.formats.codebook import Codebook, lloyd_max
 from jaxq.formats.dtypes import F32
 from jaxq.formats.epilogue import epilogue
@@ -26,7 +26,7 @@ def rmsquant(
     normed = widen(x) if weight is None else rms_norm(widen(x), widen(weight), rms_eps)
     norms = jnp.sqrt(jnp.sum(normed * normed, axis=1))
     unit = normed / (norms[:, None] + norm_eps(weight is not None))
-    return nibbles.pack(nibbles.bucketize(rotate(unit, rotation), list(bounds))), norms
+    return packing.pack(nibbles.bucketize(rotate(unit, rotation), list(bounds))), norms
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxq.ops.matmul import fp8_copy
 from tests import oracle
 from tests.ops.matmul.support import operands, tolerance, uneven_weight
 from tests.oracle import F16, F32
-from tests.support import assert_product, exact_product, normal
+from tests.support import assert_product, exact_product, normal, swept_formats
 
 pytestmark = pytest.mark.unoptimized
 
@@ -19,9 +19,7 @@ ROWS = [3, pytest.param(300, marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("rows", ROWS)
-@pytest.mark.parametrize(
-    "name", [each if each == "mxfp4" else pytest.param(each, marks=pytest.mark.slow) for each in oracle.FORMATS]
-)
+@swept_formats("mxfp4")
 def test_f16_rows(name, rows):
     x, w = normal((rows, 576), F16), uneven_weight(200, 576, name)
     assert_product(jaxq.linear(x, w, out_dtype=F32, backend="mosaic"), exact_product(x, w), 1e-5)

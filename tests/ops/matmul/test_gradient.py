@@ -17,7 +17,7 @@ from jaxq.runtime.transposes import with_transpose
 from tests import oracle
 from tests.ops.matmul.support import operands, uneven_weight
 from tests.oracle import BF16, F32
-from tests.support import assert_product, every_backend, normal
+from tests.support import assert_product, every_backend, normal, swept_formats
 
 pytestmark = pytest.mark.unoptimized
 
@@ -45,13 +45,11 @@ def test_gradient_of_a_floating_point_weight():
 
 
 @pytest.mark.parametrize("shape", [(3, 192, 320), pytest.param((700, 2624, 1088), marks=pytest.mark.gpu)], ids=str)
-@pytest.mark.parametrize(
-    "name", [each if each == "nvfp4" else pytest.param(each, marks=pytest.mark.slow) for each in oracle.FORMATS]
-)
+@swept_formats("nvfp4")
 def test_the_gradient_in_bf16_rows(name, shape):
     g, w = normal((2, *shape[:2])), uneven_weight(*shape[1:], name)
     has_kernel = "jaxq_linear_map" in str(jax.make_jaxpr(functools.partial(pulled_back, backend="mosaic"))(g, w))
-    assert has_kernel == (name != "fp8_1x128")
+    assert has_kernel == (name not in ("fp8_1x128", "int4_1x32", "int4_1x128"))
     assert_product(pulled_back(g, w, backend="mosaic"), g.astype(np.float64) @ oracle.decode(w), 1e-5)
 
 

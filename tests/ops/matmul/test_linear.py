@@ -15,7 +15,15 @@ from jaxq.runtime.device import HOPPER, device_for
 from tests import oracle
 from tests.ops.matmul.support import operands, tolerance
 from tests.oracle import BF16, E4M3, E5M2, F16, F32
-from tests.support import KERNEL_BACKENDS, assert_product, assert_same_bits, assert_same_parts, exact_product, normal
+from tests.support import (
+    KERNEL_BACKENDS,
+    assert_product,
+    assert_same_bits,
+    assert_same_parts,
+    exact_product,
+    normal,
+    swept_formats,
+)
 
 pytestmark = pytest.mark.unoptimized
 
@@ -90,7 +98,7 @@ def test_unquantized_activations(dtype, backend):
     assert_product(jaxq.linear(x, w, out_dtype=F32, backend=backend), exact_product(x, w), 1e-5)
 
 
-@pytest.mark.parametrize("name", oracle.FORMATS)
+@swept_formats("fp8_row", "fp8_128x128", "mxfp4", "nvfp4")
 def test_every_weight_format(name, backend):
     for m, n, k in (
         ((3, 33, 576),) if (backend, jax.default_backend()) == ("mosaic", "cpu") else ((3, 33, 5120), (70, 130, 202))
@@ -216,6 +224,18 @@ def test_mosaic_pads_k_and_takes_f32_rows_in_parts():
     assert_product(jaxq.linear(x, w, bias, backend="mosaic"), exact_product(x, w, bias), 1e-6)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["int4_1x32", "int4_1x128", "mxfp6", "mxfp6_e3m2", "nvfp4_16x16"])
+@pytest.mark.parametrize(("rows", "dtype"), [(13, BF16), (29, F16), (100, BF16), (1100, BF16)])
+def test_random_codes_under_uneven_scales(name, rows, dtype):
+    w = jaxq.quantize(normal((528, 1088), F32) * np.geomspace(0.01, 1, 1088, dtype=F32)[None], name)
+    w = dataclasses.replace(w, codes=np.random.default_rng(0).integers(0, 256, w.codes.shape, np.uint8))
+    if "int4" in name and dtype == F16:  # As GPTQ's files have them.
+        w = dataclasses.replace(w, scales=w.scales.astype(F16), format=dataclasses.replace(w.format, scale_dtype=F16))
+    x = normal((rows, 1088), dtype)
+    assert_product(jaxq.linear(x, w, out_dtype=F32, backend="mosaic"), exact_product(x, w), 1e-5)
+
+
 def test_a_floating_point_weight():
     x, w = normal((3, 5120), F32), normal((33, 5120), seed=1)
     assert_product(jaxq.linear(x, w), exact_product(x, w), 1e-5)
@@ -244,7 +264,7 @@ def test_fp8_in_blocks(shape, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4", "int4_1x32"])
 @pytest.mark.parametrize("rows", [1, 16, 64, 300])
 @pytest.mark.parametrize("backend", ["triton", "mosaic"])
 def test_a_slice_of_a_large_weight_gives_the_same_bits(name, rows, backend):

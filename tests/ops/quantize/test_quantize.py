@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, F16, F32
-from tests.support import assert_same_bits, assert_same_parts, every_pattern, normal
+from tests.support import assert_same_bits, assert_same_parts, every_pattern, normal, swept_formats, whole_bytes
 
 NAMES = list(oracle.FORMATS)
 
@@ -49,7 +49,7 @@ def test_e2m1_casts_of_every_pattern(dtype, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F16])
-@pytest.mark.parametrize("name", NAMES)
+@swept_formats()
 def test_every_pattern_in_blocks(name, dtype, backend):
     """In order, each block has its own magnitude: subnormals, the largest values, infinities and NaNs included."""
     x = every_pattern(dtype).reshape(256, 256)
@@ -58,11 +58,11 @@ def test_every_pattern_in_blocks(name, dtype, backend):
     check(np.random.default_rng(0).permutation(finite.ravel()).reshape(x.shape), name, backend)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@swept_formats()
 @pytest.mark.slow
 def test_f32_of_every_magnitude_with_partial_blocks(name, backend):
     for exponent in (-149, -140, -128, -120, -110, -60, 0, 17, 100, 125):
-        check(np.ldexp(normal((2, 133, 202), F32, seed=abs(exponent)), exponent), name, backend)
+        check(np.ldexp(normal((2, 133, whole_bytes(name, 202)), F32, seed=abs(exponent)), exponent), name, backend)
 
 
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def test_e8m0_rules_beside_each_boundary(name, rule, backend):
     exponent=st.integers(-30, 12),
 )
 def test_any_shape(backend, name, leading, rows, pairs, dtype, exponent):
-    check(np.ldexp(normal((*leading, rows, 2 * pairs), F32), exponent).astype(dtype), name, backend)
+    check(np.ldexp(normal((*leading, rows, whole_bytes(name, 2 * pairs)), F32), exponent).astype(dtype), name, backend)
 
 
 @pytest.mark.slow

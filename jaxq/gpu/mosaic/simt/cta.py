@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 
 from jaxq.formats.dtypes import F32
 from jaxq.gpu.mosaic import ptx
-from jaxq.gpu.mosaic.indices import split
+from jaxq.gpu.mosaic.indices import divide
 from jaxq.gpu.mosaic.ptx import I32, NAMES, THREADS, WARP, vector_of
 from jaxq.gpu.mosaic.threads import MOST_GROUPS
 
@@ -51,7 +51,8 @@ class Cta:
     def __init__(self, threads: int, *, is_whole: bool = True) -> None:
         self.threads, self._groups = threads, 1 if is_whole else MOST_GROUPS
         thread = ptx.scalar("mov.u32 $result, %tid.x;")
-        self._group, self.thread = (jnp.int32(0), thread) if is_whole else split(thread, threads)
+        self._group: jax.Array = jnp.int32(0) if is_whole else divide(thread, threads)
+        self.thread = thread - self._group * threads
 
     def count(self, fragment: jax.Array) -> int:
         return fragment.size // THREADS

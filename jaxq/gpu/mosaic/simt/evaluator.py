@@ -42,7 +42,7 @@ def apply(cta: Cta, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     def read(atom: object) -> Tile:
         if not isinstance(atom, Literal):
             return tiles[atom]
-        value = np.asarray(atom.val, atom.aval.dtype)
+        value = np.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
         return Tile(cta, Layout(()), value.dtype, words.constant(value))
 
     for eqn in traced.jaxpr.eqns:
@@ -52,7 +52,8 @@ def apply(cta: Cta, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 
 def _result(eqn: JaxprEqn) -> jax.core.ShapedArray:
-    assert isinstance(aval := eqn.outvars[0].aval, jax.core.ShapedArray)
+    aval = eqn.outvars[0].aval
+    assert isinstance(aval, jax.core.ShapedArray)
     return aval
 
 

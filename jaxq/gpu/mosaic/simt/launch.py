@@ -1,6 +1,5 @@
 """Launches a kernel that is written for a `Cta`."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,14 +12,20 @@ from jaxq.gpu.mosaic.pipeline import COMPILER_PARAMS
 from jaxq.gpu.mosaic.ptx import THREADS
 from jaxq.gpu.mosaic.simt.cta import Cta
 from jaxq.gpu.mosaic.simt.interpreted import interpret
-from jaxq.runtime.device import Device
-from jaxq.runtime.kernel import Kernels
+from jaxq.runtime.device import HOPPER, Device
+from jaxq.runtime.kernel import Kernel, Kernels
 
 
 def on_any_card(kernels: Kernels) -> Kernels:
     """These use none of Hopper's own instructions."""
-    rule = Device.cannot_run_mosaic_simt
-    return {reference: dataclasses.replace(each, cannot_run_on=rule) for reference, each in kernels.items()}
+
+    def yields_to_triton(*_args: object, device: Device, **_options: object) -> str | None:
+        return None if device.capability == HOPPER else "has been tried only on Hopper"
+
+    return {
+        reference: Kernel(each.run, each.cannot_run, yields_to_triton, Device.cannot_run_mosaic_simt)
+        for reference, each in kernels.items()
+    }
 
 
 def launch(

@@ -13,17 +13,17 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Final, Literal, Self
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-REGISTER: Final = "register"
-LANE_BITS = 5
-
 Place = int | Literal["register"] | None
 Places = tuple[Place, ...]  # From the highest bit to the lowest.
+
+REGISTER: Place = "register"
+LANE_BITS = 5
 
 
 def bits(length: int) -> int:

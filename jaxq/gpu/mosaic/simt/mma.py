@@ -14,7 +14,7 @@ from jaxq.gpu.mosaic import ptx
 from jaxq.gpu.mosaic.simt import words
 from jaxq.gpu.mosaic.simt.evaluator import apply
 from jaxq.gpu.mosaic.simt.interpreted import InterpretedCta
-from jaxq.gpu.mosaic.simt.layout import REGISTER, Layout, Places, bits
+from jaxq.gpu.mosaic.simt.layout import REGISTER, Layout, Place, Places, bits
 from jaxq.gpu.mosaic.simt.tile import Tile
 
 DEPTH = 32  # Of which K is a multiple.
@@ -24,8 +24,8 @@ _WARPS, _QUAD, _IN_QUAD = (6, 5), (4, 3, 2), (1, 0)
 def layouts(m: int, n: int, k: int) -> tuple[Layout, Layout, Layout]:
     """Of [m, k], [n, k] and their product [m, n], on one warpgroup."""
 
-    def axis(length: int, *lowest: int | str) -> Places:
-        return (REGISTER,) * (bits(length) - len(lowest)) + lowest  # type: ignore[return-value]
+    def axis(length: int, *lowest: Place) -> Places:
+        return (REGISTER,) * (bits(length) - len(lowest)) + lowest
 
     rows, depth = axis(m, *_WARPS, REGISTER, *_QUAD), axis(k, *_IN_QUAD, *[REGISTER] * 3)
     return Layout((rows, depth)), Layout((axis(n, *_QUAD), depth)), Layout((rows, axis(n, *_IN_QUAD, REGISTER)))

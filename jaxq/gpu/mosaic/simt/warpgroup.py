@@ -64,8 +64,8 @@ class Warpgroup:
             return layout, plgpu.Layout.WG_STRIDED(shape, vec_size=run), order.tolist()
         rows = (*[REGISTER] * bits(shape[0] // 64), 6, 5, REGISTER, 4, 3, 2)
         columns = (*[REGISTER] * bits(shape[1] // 8), 1, 0, REGISTER)
-        order = order.reshape(shape[0] // 64, 2, shape[1] // 8, 2).transpose(0, 2, 1, 3)
-        return Layout((rows, columns)), plgpu.Layout.WGMMA, order.ravel().tolist()
+        by_fragment = order.reshape(shape[0] // 64, 2, shape[1] // 8, 2).transpose(0, 2, 1, 3)
+        return Layout((rows, columns)), plgpu.Layout.WGMMA, by_fragment.ravel().tolist()
 
 
 def _in_32_bits(array: jax.Array) -> jax.Array:

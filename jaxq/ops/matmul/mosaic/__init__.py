@@ -9,7 +9,7 @@ from jaxq.ops.matmul.mosaic import adapted, clear, fp8
 from jaxq.ops.matmul.mosaic.packed import fused, gradient
 from jaxq.ops.matmul.mosaic.packed import linear as packed
 from jaxq.runtime.groups import Groups
-from jaxq.runtime.kernel import Kernel
+from jaxq.runtime.kernel import Kernel, Kernels
 
 _FP8 = Kernel(fp8.linear, fp8.cannot_run, fp8.yields_to_triton)
 _PACKED = Kernel(packed.linear, packed.cannot_run)
@@ -20,7 +20,7 @@ def _for_operands(x: Operand, w: Operand, _bias: jax.Array | None, groups: Group
     return _FP8 if fp8.fits(x, w, groups) else _ADAPTED if packed.cannot_take(x, w, groups) else _PACKED
 
 
-KERNELS = {
+KERNELS: Kernels = {
     reference.linear: Kernel.chosen_by(_for_operands),
     reference.fused_linear: Kernel(fused.linear, fused.cannot_run),
     reference.transposed_linear: Kernel(gradient.transposed_linear, gradient.cannot_run),

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from jaxq.formats import blocks, scales
-from jaxq.formats.dtypes import BF16, F32
-from jaxq.formats.elements import ELEMENTS
+from jaxq.formats.dtypes import BF16, F32, WIDE_DTYPES
+from jaxq.formats.elements import ElementType, element_of
 from jaxq.formats.format import Format
 from jaxq.formats.typing import Memory
 from jaxq.gpu.triton import ptx
@@ -29,8 +29,8 @@ class Source:
 
     Attributes:
         arrays: Floating point or codes, [matrices, rows, K / phases]: one for each phase, or 4-bit codes for both.
-        block_scales: E8M0 and E4M3 ones go into the values, since bf16 holds the product. f32 ones multiply each step's
-            sum.
+        block_scales: E8M0 and E4M3 ones go into the values, since bf16 holds the product. Wide ones multiply each
+            step's sum.
         row_scales: These multiply the whole sum.
         phases: 1 or 2.
         format: That of a QArray.
@@ -54,7 +54,7 @@ class Source:
 
     @property
     def scales_each_step(self) -> bool:
-        return self.block_scales is not None and self.block_scales.dtype == F32
+        return self.block_scales is not None and self.block_scales.dtype in WIDE_DTYPES
 
     @property
     def dtype(self) -> np.dtype:
@@ -99,7 +99,7 @@ class Source:
         return ref[matrix, row[:, None], column[None, :]]
 
 
-def _nibble_values(packed: jax.Array, shift: int, element: np.dtype, device: Device) -> jax.Array:
+def _nibble_values(packed: jax.Array, shift: int, element: ElementType, device: Device) -> jax.Array:
     if element in ptx.NIBBLE_DECODERS and not device.interprets:
         return ptx.NIBBLE_DECODERS[element](packed, shift)
-    return ELEMENTS[element].decode((packed.astype(jnp.int32) >> shift) & 15, ptx.primitives_for(device)).astype(BF16)
+    return element_of(element).decode((packed.astype(jnp.int32) >> shift) & 15, ptx.primitives_for(device)).astype(BF16)

@@ -16,11 +16,13 @@ from jax.experimental import pallas as pl
 
 from jaxq.formats.bits import from_bits, to_bits
 from jaxq.formats.dtypes import BF16, F16, F32, FP8_DTYPES
+from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.epilogue import epilogue
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.gpu.triton.launch import launch, store
 from jaxq.ops.matmul.product import Product
 from jaxq.ops.matmul.reference import result_shape
+from jaxq.ops.matmul.six_bits import without_fp6
 from jaxq.ops.matmul.triton.decode import Source
 from jaxq.runtime.device import HOPPER, Device
 from jaxq.runtime.groups import Groups
@@ -42,17 +44,23 @@ def cannot_run(x: Operand, w: Operand, _bias: object, groups: Groups | None, **_
     if not isinstance(w, QArray) and groups is None:
         return "needs quantized weights"
     formats = [each.format for each in (x, w) if isinstance(each, QArray)]
-    if isinstance(x, QArray) and x.format.codes_per_byte > (w.format.codes_per_byte if isinstance(w, QArray) else 1):
+    if unknown := [each.element for each in formats if each.element not in ELEMENTS]:
+        return f"cannot decode {unknown[0]}"
+    if _has_nibbles(x) and not _has_nibbles(w):
         return "needs 4-bit weights for 4-bit activations"
     if isinstance(x, QArray) and x.format.block[0] not in (1, None) and x.ndim > 2:
         return f"needs one matrix for blocks of {x.format.block}, not shape {x.shape}"
-    widths = {(each.scale_dtype == F32, each.block[1]) for each in formats if each.block[1]}
+    widths = {(each.has_wide_scales, each.block[1]) for each in formats if each.block[1]}
     for is_f32, width in widths:
         if width not in _WIDTHS[is_f32:]:
             return f"needs blocks whose width is a power of two from {_WIDTHS[is_f32]} to 128, not {width}"
         if is_f32 and any(other > width for other_is_f32, other in widths if not other_is_f32):
-            return "needs blocks with f32 scales to be at least as wide as the other operand's"
+            return "needs blocks with wide scales to be at least as wide as the other operand's"
     return None
+
+
+def _has_nibbles(operand: Operand) -> bool:
+    return isinstance(operand, QArray) and operand.format.codes.bits == 4
 
 
 def choose_tiling(m: int, n: int, k: int, x: Source, w: Source, device: Device) -> Tiling:
@@ -106,9 +114,9 @@ def linear(
     device: Device,
 ) -> jax.Array:
     del fast_accum  # 16-bit tensor cores always sum in f32.
-    product = Product.of(x, w, bias, groups)
+    product = Product.of(without_fp6(x), without_fp6(w), bias, groups)
     (m, n, k), batch, x_members = product.sizes, product.batch, product.x_members
-    sources = [Source.of(side, product.w.codes_per_byte) for side in (product.x, product.w)]
+    sources = [Source.of(side, int(product.w.codes_per_byte)) for side in (product.x, product.w)]
     wide = _dot_dtype(sources[0].dtype, sources[1].dtype, device)
     tile = choose_tiling(groups.height if groups else m, n, k, sources[0], sources[1], device)
     inputs, structure = jax.tree.flatten((sources, product.bias, groups))

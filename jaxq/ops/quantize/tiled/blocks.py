@@ -26,21 +26,24 @@ def quantize(
 ) -> tuple[jax.Array, jax.Array]:
     shape = _as_stack(x.shape, format)
     outer, tile = _plan(x, outer, format)
-    codes = jax.ShapeDtypeStruct((*shape[:2], shape[2] // format.codes_per_byte), format.codes_dtype)
+    per_byte = _codes_per_byte(format)
+    codes = jax.ShapeDtypeStruct((*shape[:2], shape[2] // per_byte), format.codes_dtype)
     scales = jax.ShapeDtypeStruct(
         format.scales_shape(shape), jnp.uint8 if format.scale_dtype == E8M0 else format.scale_dtype
     )
-    outputs = [Tiled(codes, (1, format.codes_per_byte))]
+    outputs = [Tiled(codes, (1, per_byte))]
     if outer is None or format.two_level:
         outputs.append(Tiled(scales, format.block))
+
+    def quantize_tile(x: jax.Array, outer: jax.Array | None, noise: jax.Array | None) -> list[jax.Array]:
+        codes, scales = blocks.encode(x, outer, noise, format, tiles.primitives)
+        return [codes.astype(jnp.uint8) if _is_repacked(format) else format.codes.pack(codes), scales][: len(outputs)]
+
     results = tiles(
-        lambda x, outer, noise: blocks.quantize(x, outer, noise, format, tiles.primitives)[: len(outputs)],
-        _inputs(x, outer, noise, format),
-        outputs,
-        Grid(shape, tile),
-        name=f"quantize_{format.name}",
+        quantize_tile, _inputs(x, outer, noise, format), outputs, Grid(shape, tile), name=f"quantize_{format.name}"
     )
     packed, block_scales = results if outer is None or format.two_level else (results[0], outer)
+    packed = format.codes.pack(packed.astype(jnp.int32)) if _is_repacked(format) else packed
     return packed.reshape(*x.shape[:-1], -1), block_scales.reshape(format.scales_shape(x.shape))
 
 
@@ -53,17 +56,24 @@ def dequantize(
     format: Format,
     dtype: np.dtype,
 ) -> jax.Array:
-    values_shape = (*codes.shape[:-1], codes.shape[-1] * format.codes_per_byte)
+    values_shape = format.values_shape(codes.shape)
     shape = _as_stack(values_shape, format)
+    per_byte = _codes_per_byte(format)
+    codes = format.codes.unpack(codes).astype(jnp.uint8) if _is_repacked(format) else codes
+
+    def dequantize_tile(codes: jax.Array, scales: jax.Array, outer: jax.Array | None) -> list[jax.Array]:
+        codes = codes.astype(jnp.int32) if _is_repacked(format) else format.codes.unpack(codes)
+        return [blocks.decode(codes, scales, outer, format, dtype, tiles.primitives)]
+
     (values,) = tiles(
-        lambda codes, scales, outer: [blocks.dequantize(codes, scales, outer, format, dtype, tiles.primitives)],
+        dequantize_tile,
         [
-            Tiled(codes.reshape(*shape[:2], -1), (1, format.codes_per_byte)),
+            Tiled(codes.reshape(*shape[:2], -1), (1, per_byte)),
             _scales_input(block_scales, values_shape, format),
             _scales_input(global_scale, values_shape, format),
         ],
         [Tiled(jax.ShapeDtypeStruct(shape, dtype))],
-        Grid(shape, choose_tile(*shape[1:], (1, 2 * format.codes_per_byte))),  # Unpacking a lone byte crashes Triton.
+        Grid(shape, choose_tile(*shape[1:], (1, 2 * per_byte))),  # Unpacking a lone byte crashes Triton.
         name=f"dequantize_{format.name}",
     )
     return values.reshape(values_shape)
@@ -99,6 +109,15 @@ def fake_quantize(
     return values.reshape(x.shape)
 
 
+def _is_repacked(format: Format) -> bool:
+    """A tile's sides are powers of two, so in a kernel 6-bit codes take a byte each, and XLA packs them."""
+    return format.codes.bits == 6
+
+
+def _codes_per_byte(format: Format) -> int:
+    return 8 // format.codes.bits
+
+
 def _block(format: Format) -> tuple[int, int]:
     return format.block[0] or 1, format.block[1] or 1
 
@@ -123,7 +142,7 @@ def _plan(x: jax.Array, outer: jax.Array | None, format: Format) -> tuple[jax.Ar
             width = pl.next_power_of_2(columns)
         else:
             outer = blocks.outer_scale(x, format, PORTABLE)
-    return outer, choose_tile(rows, columns, (height, max(width, format.codes_per_byte)))
+    return outer, choose_tile(rows, columns, (height, max(width, _codes_per_byte(format))))
 
 
 def _inputs(x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, format: Format) -> list[Tiled | None]:

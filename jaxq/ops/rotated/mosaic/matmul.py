@@ -8,7 +8,7 @@ import itertools
 import jax
 import numpy as np
 
-from jaxq.formats import nibbles
+from jaxq.formats import packing
 from jaxq.formats.codebook import Codebook
 from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES, load_16_bytes
 from jaxq.gpu.mosaic.ptx import I32, vector_of
@@ -87,4 +87,4 @@ class _Wgmma(_OnLevels, WgmmaMainloop):
 
 class _Interpreted(_OnLevels, InterpretedMainloop):
     def _values(self, side: Side, stored: jax.Array, matrix: jax.Array, top: jax.Array, k: jax.Array) -> jax.Array:
-        return (select_levels(nibbles.unpack(stored), side.codebook) if side.codebook else stored).astype(I32)
+        return (select_levels(packing.unpack(stored), side.codebook) if side.codebook else stored).astype(I32)

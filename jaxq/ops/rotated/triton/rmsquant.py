@@ -12,7 +12,7 @@ import numpy as np
 from jax import Ref, lax
 from jax.experimental import pallas as pl
 
-from jaxq.formats import nibbles
+from jaxq.formats import nibbles, packing
 from jaxq.formats.bits import from_bits, to_bits
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.rotation import Rotation, hadamard_block, within_row
@@ -90,7 +90,7 @@ def _kernel(x_ref: Ref, weight_ref: Ref, *refs: Ref, programs: int, rms_eps: flo
         rotated = functools.reduce(jnp.add, (_dot(part, right) for part in parts))
         following = read(jnp.minimum(row + programs, rows - 1))  # Only now, since a dot waits for every load.
         scale = inverse_rms / ((norm + norm_eps(weight_ref is not None)) * hadamard_block(size) ** 0.5)
-        codes = nibbles.pack(nibbles.bucketize(rotated * scale, bounds))
+        codes = packing.pack(nibbles.bucketize(rotated * scale, bounds))
         store(packed_ref.at[row, bytes_in_matrix], codes, real_bytes)
         norms_ref[row] = norm
         return following

@@ -6,28 +6,39 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
+import ml_dtypes
 import numpy as np
 
 from jaxq.formats.bits import bits_of
-from jaxq.formats.dtypes import BF16, E2M1, E4M3, E5M2, F16, F32, largest
-from jaxq.formats.elements import ELEMENTS
+from jaxq.formats.dtypes import BF16, E2M1, E2M3, E3M2, E4M3, E5M2, F16, F32, INT4, largest
+from jaxq.formats.elements import ElementType
 from jaxq.formats.format import Format
 from jaxq.gpu.mosaic import ptx
+from jaxq.gpu.mosaic.tiling import K_BLOCK
 
 REGISTERS = ".reg .b32 halves; .reg .b16 half<2>; .reg .f32 wide<2>;"
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """Of one format, into the type of x. In f16, E8M0 and f32 block scales must not pass `2**headroom`."""
+    """Of one format, into the type of x. In f16, E8M0 and wide block scales must not pass `2**headroom`."""
 
     format: Format
     dtype: np.dtype
 
     @property
     def scales_values(self) -> bool:
-        """Whether block scales go into the values, which hold the product. f32 ones are applied to sums."""
-        return self.format.scale_dtype != F32
+        """Whether block scales go into the values, which hold the product. Wide ones are applied to sums."""
+        return not self.format.has_wide_scales
+
+    @property
+    def splits_values(self) -> bool:
+        """`mma` sums a K block at once. Under shorter wide scales, a value is two in x's type that add up to it."""
+        return self.format.has_wide_scales and (self.format.block[1] or K_BLOCK) < K_BLOCK
+
+    @property
+    def suits_mma(self) -> bool:
+        return not self.splits_values or self.format.scale_dtype == self.dtype
 
     @property
     def unit(self) -> float:
@@ -42,14 +53,20 @@ class Decoder:
 
     @property
     def headroom(self) -> int:
-        return _room(max(1.0, ELEMENTS[self.format.element].largest / self.unit), self.dtype)
+        return _room(max(1.0, self.format.codes.largest / self.unit), self.dtype)
 
     def pair(self, target: str, source: str, position: int) -> str:
-        """Two codes: the bytes in half 0 or 1 of `source`, or else nibble 0 or 1 of each half."""
+        """Two codes: the bytes in half 0 or 1 of `source`, nibble 0 or 1 of each half, or its low 12 bits."""
         return DECODERS[self.format.element].pair(self, target, source, position)
 
     def multiply(self, target: str, factors: str) -> str:
         return f"mul.rn.{ptx.NAMES[self.dtype]}x2 {target}, {target}, {factors};"
+
+    def split(self, high: str, low: str, factors: str) -> str:
+        """`multiply`, and what that rounds away."""
+        name = ptx.NAMES[self.dtype]
+        code = f"mov.b32 halves, {high}; {self.multiply(high, factors)} neg.{name}x2 {low}, {high};"
+        return code + f"fma.rn.{name}x2 {low}, halves, {factors}, {low};"
 
     def scale(self, target: str, scales: str, half: int) -> str:
         """Multiplies both values by one of a pair of scales."""
@@ -98,10 +115,9 @@ class Decoding(NamedTuple):
     units: Mapping[np.dtype, float] = {}
 
 
-def f32_scale(bits: jax.Array) -> jax.Array:
-    """NaN where it is not finite."""
-    code = ".reg .f32 value; mov.b32 value, $bits; fma.rn.f32 $result, value, 0f00000000, value;"
-    return ptx.scalar(code, F32, bits=bits)
+def f32_scale(bits: jax.Array, dtype: np.dtype = F32) -> jax.Array:
+    """Of a wide scale. NaN where it is not finite."""
+    return ptx.scalar("fma.rn.f32 $result, $value, 0f00000000, $value;", F32, value=ptx.as_f32(bits, dtype))
 
 
 def _room(value: float, dtype: np.dtype) -> int:
@@ -109,11 +125,11 @@ def _room(value: float, dtype: np.dtype) -> int:
     return math.floor(math.log2(largest(dtype) / value))
 
 
-def _to_f16(target: str, source: str, half: int, dtype: np.dtype) -> str:
+def _to_f16(target: str, source: str, half: int, dtype: ElementType) -> str:
     return f"mov.b32 {{half0, half1}}, {source}; cvt.rn.f16x2.{ptx.NAMES[dtype]}x2 {target}, half{half};"
 
 
-def _widen(source: str, half: int, dtype: np.dtype) -> str:
+def _widen(source: str, half: int, dtype: ElementType) -> str:
     to_f32 = "mov.b32 {half0, half1}, halves; cvt.f32.f16 wide0, half0; cvt.f32.f16 wide1, half1;"
     return _to_f16("halves", source, half, dtype) + to_f32
 
@@ -138,12 +154,41 @@ def _e2m1_pair(decoder: Decoder, target: str, source: str, nibble: int) -> str:
         f"and.b32 {target}, {source}, {0x000F000F << shift}; mul.lo.u32 {target}, {target}, {0x1040 >> shift}; "
         f"and.b32 {target}, {target}, 0x81C081C0;"
     )
+    return code + _in_whole_units(decoder, target)
+
+
+def _fp6_pair(decoder: Decoder, target: str, source: str, _position: int) -> str:
+    """As for E2M1 in f16, once each code has a half."""
+    shift = ml_dtypes.finfo(decoder.dtype).nmant - decoder.format.codes.range.fraction_bits
+    code = (
+        f"shl.b32 halves, {source}, 10; prmt.b32 {target}, {source}, halves, 0x7610; "
+        f"and.b32 halves, {target}, 0x00200020; and.b32 {target}, {target}, 0x001F001F; "
+        f"mul.lo.u32 {target}, {target}, {1 << shift}; mad.lo.u32 {target}, halves, 0x400, {target};"
+    )
+    return code + _in_whole_units(decoder, target)
+
+
+def _int4_pair(decoder: Decoder, target: str, source: str, nibble: int) -> str:
+    """With its top bit flipped, a nibble is its value plus 8. It goes where a float's last bit is worth one."""
+    offset = int(np.array(2 ** ml_dtypes.finfo(decoder.dtype).nmant + 8, decoder.dtype).view(np.uint16)) * 0x10001
+    return (
+        f"shr.u32 {target}, {source}, {4 * nibble}; mov.b32 halves, {offset}; "
+        f"lop3.b32 {target}, {target}, 0x000F000F, halves, 0x6A; "  # (a & b) ^ c
+        f"sub.rn.{ptx.NAMES[decoder.dtype]}x2 {target}, {target}, halves;"
+    )
+
+
+def _in_whole_units(decoder: Decoder, target: str) -> str:
+    """Unless the sums make up for the unit."""
     units = f"mov.b32 halves, {(bits_of(decoder.unit) >> 16) * 0x10001};"
-    return code + (units + decoder.multiply(target, "halves") if decoder.sum_gain == 1 else "")
+    return units + decoder.multiply(target, "halves") if decoder.sum_gain == 1 else ""
 
 
-DECODERS = {
+DECODERS: dict[ElementType, Decoding] = {
     E4M3: Decoding(_fp8_pair),
     E5M2: Decoding(_fp8_pair),
+    E2M3: Decoding(_fp6_pair, {BF16: 2.0**126, F16: 2.0**14}),
+    E3M2: Decoding(_fp6_pair, {BF16: 2.0**124, F16: 2.0**12}),
+    INT4: Decoding(_int4_pair),
     E2M1: Decoding(_e2m1_pair, {BF16: 2.0**126, F16: 2.0**14}),
 }

@@ -74,7 +74,7 @@ class Fp8BlocksMainloop(Mainloop):
     def multiply(self, sums: jax.Array, stage: jax.Array, k: jax.Array, scales: Scales) -> jax.Array:
         start = jnp.int32(0)
         x, w = swizzled_address(self.x_smem, stage, self._top, start), swizzled_address(self.w_smem, stage, 0, start)
-        elements = [each.element for each in (self.product.x.format, self.format) if each]
+        elements = [each.codes_dtype for each in (self.product.x.format, self.format) if each]
         return promotion.add_stage(self.tile, elements, sums, x, w, scales)
 
     def finish(self, sums: jax.Array, turn: Turn, epilogue: Epilogue) -> None:

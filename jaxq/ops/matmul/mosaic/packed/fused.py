@@ -12,6 +12,7 @@ from jaxq.gpu.mosaic.epilogue.registers import COLUMN_MULTIPLE
 from jaxq.ops.matmul.mosaic import fp8
 from jaxq.ops.matmul.mosaic.packed import casting
 from jaxq.ops.matmul.mosaic.packed import linear as packed
+from jaxq.ops.matmul.mosaic.packed.decode import Decoder
 from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS
 from jaxq.ops.matmul.reference import Fusion
 from jaxq.runtime.device import Device
@@ -27,6 +28,8 @@ def cannot_run(
     assert isinstance(w, QArray)
     if fusion.act_format and (objection := _cannot_cast(x, fusion.act_format, device)):
         return objection
+    if fusion.act_format and not Decoder(w.format, BF16).suits_mma:
+        return f"cannot round x for weights in {w.format.name}"
     return _cannot_join(w, fusion.is_gated, out_dtype) if fusion.has_join else None
 
 

@@ -15,17 +15,18 @@ from jaxq.ops.matmul.mosaic.packed import operands, tiles
 from jaxq.ops.matmul.mosaic.packed.linear import Mainloops, cannot_decode, cannot_pack, multiply
 from jaxq.ops.matmul.mosaic.packed.transposed import TransposedMainloop
 from jaxq.ops.matmul.product import Product, Side
+from jaxq.ops.matmul.six_bits import without_fp6
 from jaxq.runtime.device import Device
 
 
 def cannot_run(_g: jax.Array, w: QArray, *, device: Device) -> str | None:
-    if not operands.is_exact_in_bf16(w.format) and w.format.block != (K_BLOCK, K_BLOCK):
-        return f"needs blocks with f32 scales to be {K_BLOCK}x{K_BLOCK}"
+    if not operands.is_exact_in_bf16(w.format) and (w.format.block, w.scales.dtype) != ((K_BLOCK, K_BLOCK), F32):
+        return f"needs wide block scales to be f32, for {K_BLOCK}x{K_BLOCK}"
     return cannot_decode(w.format) or cannot_pack(w.shape[0], device) or cannot_pack(w.shape[1], device)
 
 
 def transposed_linear(g: jax.Array, w: QArray, *, device: Device, tile: Tiling | None = None) -> jax.Array:
-    rows, side = g.reshape(-1, g.shape[-1]), operands.transposed(operands.as_bytes(Side.of(w, ())))
+    rows, side = g.reshape(-1, g.shape[-1]), operands.transposed(operands.as_bytes(Side.of(without_fp6(w), ())))
 
     def product(rows: jax.Array, side: Side, dtype: np.dtype) -> jax.Array:
         both = Product(Side.of(rows, ()), side, None, None, 1)

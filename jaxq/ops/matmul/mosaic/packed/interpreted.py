@@ -6,7 +6,6 @@ from jax import Ref, lax
 
 from jaxq.formats import scales
 from jaxq.formats.dtypes import F32
-from jaxq.formats.elements import ELEMENTS
 from jaxq.formats.primitives import PORTABLE
 from jaxq.gpu.mosaic.epilogue import Epilogue, InterpretedEpilogue
 from jaxq.gpu.mosaic.pipeline import Turn
@@ -50,7 +49,7 @@ class InterpretedMainloop(Mainloop):
         format = side.format
         if format is None:
             return stored.astype(F32)
-        element = ELEMENTS[format.element]
+        element = format.codes
         values = element.decode(element.unpack(stored.view(element.codes_dtype)), PORTABLE)
         values = values.T if side.is_transposed else values
         if side.block_scales is None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats.dtypes import BF16, F16, F32, FP8_DTYPES
+from jaxq.formats.dtypes import BF16, E8M0, F16, F32, FP8_DTYPES, INT4
 from jaxq.formats.epilogue import epilogue
 from jaxq.formats.format import Format
 from jaxq.formats.minifloat import widen
@@ -29,6 +30,7 @@ from jaxq.ops.matmul.mosaic.packed.wgmma import WgmmaMainloop
 from jaxq.ops.matmul.mosaic.packed.wide import WideMainloop
 from jaxq.ops.matmul.product import Product
 from jaxq.ops.matmul.reference import Fusion, epilogue_in_xla, result_shape
+from jaxq.ops.matmul.six_bits import without_fp6
 from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import round_up
@@ -63,8 +65,10 @@ def cannot_decode(format: Format) -> str | None:
     width = format.block[1]
     if format.element not in decode.DECODERS:
         return f"cannot decode {format.element}"
-    if format.scale_dtype == F32 and (width not in (None, K_BLOCK) or format.codes_per_byte > 1):
-        return f"needs f32 scales to be those of FP8, in blocks {K_BLOCK} wide"
+    if format.has_wide_scales and format.element != INT4 and (width not in (None, K_BLOCK) or format.codes.bits < 8):
+        return f"needs wide scales to be those of INT4, or of FP8 in blocks {K_BLOCK} wide"
+    if format.element == INT4 and not (format.has_wide_scales and width != 16):
+        return "needs INT4 to have wide scales, for 32 values or more"
     if width not in (None, 16, 32, 64, 128):
         return f"needs blocks whose width is a power of two from 16 to 128, not {width}"
     return None
@@ -87,6 +91,9 @@ def linear(
     fusion: Fusion | None = None,
 ) -> jax.Array:
     del fast_accum  # Scales that change along K need the sum in f32.
+    rows = groups.height if groups else math.prod(x.shape[: 1 - w.ndim])
+    if rows > MOST_ROWS or device.interprets:  # Only `mma`'s mainloop reads 6-bit codes.
+        w = without_fp6(w)
     product, is_fp8 = Product.of(x, w, bias, groups), _are_fp8_blocks(x, w)
     left, right = product.x, operands.as_bytes(product.w, is_fp8) if product.w.format else product.w
     if isinstance(x, QArray):
@@ -136,7 +143,7 @@ def _scales_outgrow_x(product: Product, tile: Tiling) -> bool:
     format = product.w.format
     if format is None or product.x.values.dtype != F16 or product.fusion.act_format:
         return False
-    return operands.outgrows_f16(format) and not (format.scale_dtype == F32 and tile.m <= MOST_ROWS)
+    return operands.outgrows_f16(format) and not (format.has_wide_scales and tile.m <= MOST_ROWS)
 
 
 def _fused(product: Product, fusion: Fusion, parts: int) -> Product:
@@ -163,7 +170,7 @@ def _are_fp8_blocks(x: Operand, w: Operand) -> bool:
         isinstance(x, QArray)
         and isinstance(w, QArray)
         and all(
-            format.block == block and format.codes_per_byte == 1 and not format.two_level
+            format.block == block and format.element in FP8_DTYPES and format.scale_dtype in (F32, E8M0)
             for format, block in ((x.format, (1, K_BLOCK)), (w.format, (K_BLOCK, K_BLOCK)))
         )
     )
@@ -177,11 +184,15 @@ def _cannot_pair(x: Operand, format: Format, groups: Groups | None) -> str | Non
     """These activations, with weights in this format."""
     if isinstance(x, QArray):
         is_exact = operands.is_exact_in_bf16(x.format)
-        return None if is_exact else "needs activations with f32 block scales to be 1x128, and weights then 128x128"
+        return (
+            None
+            if is_exact
+            else "needs activations with wide block scales to be fp8_1x128, and weights then fp8_128x128"
+        )
     if x.dtype not in (BF16, F16):
         return f"needs 16-bit or quantized activations, not {x.dtype}"
-    if x.dtype == F16 and format.two_level and format.codes_per_byte == 1:
-        return "needs bf16 activations for FP8 under E4M3 scales"
+    if x.dtype == F16 and format.two_level and format.codes.bits > 4:
+        return "needs bf16 activations for FP8 or FP6 under E4M3 scales"
     if x.dtype == F16 and groups and operands.outgrows_f16(format):
         return f"needs bf16 activations for experts in {format.name}"
     return None

@@ -67,8 +67,12 @@ class MmaMainloop(Mainloop):
 
     def decode_scales(self, loaded: list[jax.Array]) -> Scales:
         """A pair is a row's two blocks, or else two rows' one."""
-        if not loaded or not self.decoder.scales_values:
-            return {f"scale{row}": decode.f32_scale(bits) for row, bits in enumerate(loaded)}
+        if not loaded:
+            return {}
+        if self.decoder.splits_values:
+            return {f"scale{row}": bits * 0x10001 for row, bits in enumerate(loaded)}
+        if not self.decoder.scales_values:
+            return {f"scale{row}": decode.f32_scale(bits, self.format.scale_dtype) for row, bits in enumerate(loaded)}
         if self.format.block[1] != _RUN // 2:
             loaded = [first + second * 256 for first, second in zip(loaded[::2], loaded[1::2], strict=True)]
         return {f"scales{index}": self.decoder.pair_of_scales(each) for index, each in enumerate(loaded)}
@@ -78,8 +82,12 @@ class MmaMainloop(Mainloop):
 
     def multiply(self, sums: jax.Array, stage: jax.Array, k: jax.Array, scales: Scales) -> jax.Array:
         x = self._x_address(stage, k)
-        w = swizzled_address(self.w_smem, stage, self.w_rows[0], divide(self._start, self.w.codes_per_byte))
-        return ptx.run(self._multiply(), {"sums": sums}, sums=sums, x=x, w=w, **scales)[0]
+        first, is_fp6 = divide(self._start, 8) * self._bits, self._bits == 6
+        w = {
+            f"w{piece}": swizzled_address(self.w_smem, stage, self.w_rows[0], first + 8 * piece)
+            for piece in range(3 if is_fp6 else 1)
+        }
+        return ptx.run(self._multiply(), {"sums": sums}, sums=sums, x=x, **w, **scales)[0]
 
     def finish(self, sums: jax.Array, turn: Turn, epilogue: Epilogue) -> None:
         sums_smem = self.scratch[0]
@@ -100,28 +108,33 @@ class MmaMainloop(Mainloop):
         )
         epilogue.store(totals, turn.work)
 
+    @property
+    def _bits(self) -> int:
+        """Of a code. A thread's run has as many words."""
+        return int(8 / self.w.codes_per_byte)
+
     def _x_address(self, stage: jax.Array, k: jax.Array) -> jax.Array:
         return swizzled_address(self.x_smem, stage, self._quad, self._start * self.x_smem.dtype.itemsize)
 
     def _multiply(self) -> str:
         format, eights, rows = self.format, self.tile.m // 8, len(self.w_rows)
-        words, count = _RUN // 4 // format.codes_per_byte, 2 * rows * eights
+        words, count = self._bits, 2 * rows * eights
         name = ptx.NAMES[self.x_smem.dtype]
-        is_promoted = format.block[1] is not None and not self.decoder.scales_values
+        is_promoted = format.block[1] == K_BLOCK and format.has_wide_scales
         lines = [
             decode.REGISTERS,
-            f".reg .b32 w<{rows * words}>, x<4>, a<8>, b<{4 * eights}>, address; .reg .f32 part<{count}>;",
+            f".reg .b32 w<{rows * words}>, x<4>, a<8>, low<8>, b<{4 * eights}>, address; .reg .f32 part<{count}>;",
         ]
-        for row, word in itertools.product(range(rows), range(0, words, 4)):
-            lines.append(load_16_bytes("w", row * words + word, "$w", 4 * word, 8 * row * self.w_smem.shape[-1]))
+        lines += map(self._load_w, range(rows))
         for eighth in range(_RUN // 8):
             lines += [self._load_x(eighth, number) for number in range(eights)]
             for row in range(0, rows, 2):
-                lines += [self._decode(f"a{2 * pair + i}", row + i, eighth, pair) for pair in range(4) for i in (0, 1)]
-                for half, number in itertools.product((0, 1), range(eights)):
+                lines += [self._decode(2 * pair + i, row + i, eighth, pair) for pair in range(4) for i in (0, 1)]
+                parts = ("a", "low") if self.decoder.splits_values else ("a",)
+                for part, half, number in itertools.product(parts, (0, 1), range(eights)):
                     first = 4 * (row // 2 * eights + number)
                     sums = [f"part{index}" if is_promoted else f"$sums[{index}]" for index in range(first, first + 4)]
-                    a = [f"a{4 * half + index}" for index in range(4)]
+                    a = [f"{part}{4 * half + index}" for index in range(4)]
                     b = [f"b{4 * number + 2 * half + index}" for index in range(2)]
                     before = ["0f00000000"] * 4 if is_promoted and eighth == half == 0 else sums
                     operands = ", ".join(map(vector_of, (sums, a, b, before)))
@@ -133,24 +146,37 @@ class MmaMainloop(Mainloop):
             ]
         return "\n".join(lines)
 
+    def _load_w(self, row: int) -> str:
+        first, offset = row * self._bits, 8 * row * self.w_smem.shape[-1]
+        if self._bits != 6:
+            return "".join(load_16_bytes("w", first + i, "$w0", 4 * i, offset) for i in range(0, self._bits, 4))
+        pieces = ((f"w{first + 2 * piece}, w{first + 2 * piece + 1}", f"$w{piece}") for piece in range(3))
+        return "".join(f"ld.shared.v2.b32 {{{words}}}, [{address} + {offset}];" for words, address in pieces)
+
     def _load_x(self, eighth: int, number: int) -> str:
         """Eight values in pairs, as `_decode` pairs those of w."""
         where = "$x", 16 * eighth, 8 * number * self._x_pitch
-        if self.format.codes_per_byte == 1:
+        if self._bits != 4:
             return load_16_bytes("b", 4 * number, *where)
         return load_16_bytes("x", 0, *where) + "".join(
             f"prmt.b32 b{4 * number + index}, x{index // 2}, x{index // 2 + 2}, {(0x5410, 0x7632)[index % 2]};"
             for index in range(4)
         )
 
-    def _decode(self, target: str, row: int, eighth: int, pair: int) -> str:
-        """Of eight bytes, neighbours make a pair. Of eight nibbles, those that are four apart do."""
-        format = self.format
-        if format.codes_per_byte == 1:
+    def _decode(self, register: int, row: int, eighth: int, pair: int) -> str:
+        """Neighbours make a pair, but of eight nibbles, those that are four apart do."""
+        format, target = self.format, f"a{register}"
+        if self._bits == 6:
+            word, shift = divmod(12 * (4 * eighth + pair), 32)
+            code = f"shf.r.wrap.b32 {target}, w{6 * row + word}, w{6 * row + min(word + 1, 5)}, {shift};"
+            code += self.decoder.pair(target, target, 0)
+        elif self._bits == 8:
             code = self.decoder.pair(target, f"w{8 * row + 2 * eighth + pair // 2}", pair % 2)
         else:
             code = f"shr.u32 {target}, w{4 * row + eighth}, {pair // 2 * 8};"
             code += self.decoder.pair(target, target, pair % 2)
+        if self.decoder.splits_values:
+            return code + self.decoder.split(target, f"low{register}", f"$scale{row}")
         if not self.decoder.scales_values:
             return code
         number, half = (row, eighth // 2) if format.block[1] == _RUN // 2 else divmod(row, 2)

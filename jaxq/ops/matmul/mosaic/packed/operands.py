@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxq.formats import scales
-from jaxq.formats.dtypes import BF16, E4M3, F16, F32
+from jaxq.formats.dtypes import BF16, E4M3, F16, F32, FP8_DTYPES
 from jaxq.formats.format import Format
 from jaxq.formats.minifloat import widen
 from jaxq.formats.primitives import PORTABLE
@@ -24,7 +24,7 @@ from jaxq.runtime.shapes import pad_to, round_up
 def as_bytes(side: Side, scales_in_f32: bool = False) -> Side:
     assert side.format
     block_scales = side.block_scales
-    if block_scales is not None and block_scales.dtype != F32:
+    if block_scales is not None and block_scales.dtype.itemsize == 1:
         block_scales = lax.bitcast_convert_type(block_scales, np.uint8)
         if scales_in_f32:
             block_scales = scales.multiplier(block_scales, None, side.format, PORTABLE)
@@ -34,7 +34,9 @@ def as_bytes(side: Side, scales_in_f32: bool = False) -> Side:
 
 def is_exact_in_bf16(format: Format) -> bool:
     """But for a scale of the tensor or the row, which can wait for the sum."""
-    return format.block[1] is None or format.scale_dtype != F32
+    if format.block[1] is None:
+        return format.element in FP8_DTYPES
+    return not format.has_wide_scales and format.codes.range.fraction_bits <= 3
 
 
 def in_bf16(x: QArray) -> Side:
@@ -54,6 +56,9 @@ def outgrows_f16(format: Format) -> bool:
 def within_f16(w: Side) -> Side:
     assert w.format
     top, height = Decoder(w.format, F16).headroom, w.format.block[0] or 1
+    if w.format.has_wide_scales:
+        format = dataclasses.replace(w.format, scale_dtype=F32)
+        w = dataclasses.replace(w, block_scales=widen(w.block_scales), format=format)
     block_scales, row_scales = rebased(w.block_scales, top, height, w.values.shape[1])
     return dataclasses.replace(w, block_scales=block_scales, row_scales=row_scales)
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from jax.experimental import pallas as pl
 
-from jaxq.formats.dtypes import F32
+from jaxq.formats.dtypes import BF16
 from jaxq.formats.format import Format
 from jaxq.gpu.mosaic.tiling import K_BLOCK, WGMMA_M, Tiling, in_clusters
+from jaxq.ops.matmul.mosaic.packed.decode import Decoder
 from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS, WARPGROUP_K
 from jaxq.ops.matmul.product import Product
 from jaxq.runtime.device import Device
@@ -64,9 +65,11 @@ def choose(product: Product, device: Device, parts: int = 1) -> Tiling:
 
 
 def _height(product: Product) -> int:
-    """The rows for which a tile is chosen. Only `wgmma`'s tiles take a transposed w, or a wide one."""
+    """The rows for which a tile is chosen. Some weights need `wgmma`'s tiles."""
     rows = product.groups.height if product.groups else product.sizes[0]
-    return max(rows, WGMMA_M) if product.w.is_transposed or product.w.values.dtype.itemsize > 1 else rows
+    w, x_dtype = product.w, BF16 if product.fusion.act_format else product.x.values.dtype
+    suits_mma = w.codebook or (w.format and not w.is_transposed and Decoder(w.format, x_dtype).suits_mma)
+    return rows if suits_mma else max(rows, WGMMA_M)
 
 
 def _divides_k_as_it_must(tile: Tiling, m: int, k: int, is_grouped: bool) -> bool:
@@ -78,10 +81,10 @@ def _divides_k_as_it_must(tile: Tiling, m: int, k: int, is_grouped: bool) -> boo
 
 
 def _kind(format: Format | None) -> str:
-    """The format in the table that costs about the same to decode."""
-    if format is None or format.codes_per_byte > 1:
-        return "nvfp4"
-    return "fp8_128x128" if format.scale_dtype == F32 and format.block[1] else "fp8_32x32"
+    """The format in the table that takes about the same time and registers to decode."""
+    if format and format.has_wide_scales and format.block[1]:
+        return "fp8_128x128"
+    return "nvfp4" if format is None or format.codes.bits == 4 else "fp8_32x32"
 
 
 def tile_of(row: dict[str, str]) -> Tiling:

@@ -37,12 +37,12 @@ class TransposedMainloop(WgmmaMainloop):
         return pairs | {"in_quad": self._in_quad}
 
     def _w_addresses(self, stage: jax.Array, start: jax.Array) -> list[jax.Array]:
-        byte = divide(self.w_rows[0], self.w.codes_per_byte)
+        byte = divide(self.w_rows[0], int(self.w.codes_per_byte))
         return [swizzled_address(self.w_smem, stage, start + 2 * self._in_quad + row, byte) for row in (0, 1)]
 
     def _load(self, column: int) -> str:
         """The swizzle repeats every eight rows."""
-        bits, width = 16 // self.w.codes_per_byte, self.w_smem.shape[-1]
+        bits, width = 16 // int(self.w.codes_per_byte), self.w_smem.shape[-1]
         return "\n".join(
             f"ld.shared.u{bits} {a}, [$w{index % 2} + {(column + index // 2 * 8) * width}];"
             for index, a in enumerate(self._operand(column))
@@ -51,7 +51,9 @@ class TransposedMainloop(WgmmaMainloop):
     def _decode(self, column: int) -> str:
         registers, lines = self._operand(column), []
         for half, (first, second) in enumerate((registers[:2], registers[2:])):
-            lines.append(f"prmt.b32 {second}, {first}, {second}, {0x5140 if self.w.codes_per_byte == 1 else 0x5410};")
+            lines.append(
+                f"prmt.b32 {second}, {first}, {second}, {0x5140 if int(self.w.codes_per_byte) == 1 else 0x5410};"
+            )
             lines += [self.decoder.pair(first, second, 0), self.decoder.pair(second, second, 1)]
             if self.w.block_scales is None:
                 continue

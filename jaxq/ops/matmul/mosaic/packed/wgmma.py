@@ -2,7 +2,7 @@
 
 A warpgroup has 64 rows of w. So in the accumulator, a thread's two rows are w's, and its columns are x's rows.
 
-An f32 scale would round in 16 bits, and the registers have no room for a second accumulator. So its power of two goes
+A wide scale would round in 16 bits, and the registers have no room for a second accumulator. So its power of two goes
 into the values, and the sums are kept divided by the rest of it, between 1 and 2. That divisor follows the sums.
 """
 
@@ -68,7 +68,8 @@ class WgmmaMainloop(Mainloop):
 
     def decode_scales(self, loaded: list[jax.Array]) -> Scales:
         if self._has_divisors:
-            return {f"scale{index // 2}_{index % 2}": decode.f32_scale(bits) for index, bits in enumerate(loaded)}
+            values = (decode.f32_scale(bits, self.format.scale_dtype) for bits in loaded)
+            return {f"scale{index // 2}_{index % 2}": value for index, value in enumerate(values)}
         pairs = [first + second * 256 for first, second in zip(loaded[::2], loaded[1::2], strict=True)]
         return {f"scales{index}": self.decoder.pair_of_scales(pair) for index, pair in enumerate(pairs)}
 
@@ -114,7 +115,7 @@ class WgmmaMainloop(Mainloop):
 
     def _w_addresses(self, stage: jax.Array, start: jax.Array) -> list[jax.Array]:
         """Of this thread's first codes, in a slice of K from `start`."""
-        byte = divide(start + self._per_register * self._in_quad, self.w.codes_per_byte)
+        byte = divide(start + self._per_register * self._in_quad, int(self.w.codes_per_byte))
         return [swizzled_address(self.w_smem, stage, row, byte) for row in self.w_rows]
 
     def _instruction(self, operands: str) -> str:
@@ -124,11 +125,12 @@ class WgmmaMainloop(Mainloop):
     def _multiply(self) -> str:
         sums = ptx.vector_of(f"$sums[{index}]" for index in range(self.tile.m // 2))
         lines = [decode.REGISTERS, f".reg .b32 a<{self._depth // 4}>, address, scales; .reg .b64 descriptor;"]
-        for top in range(0, self._depth, K_BLOCK):
-            columns = range(top, min(top + K_BLOCK, self._depth), _INSTRUCTION_BYTES // self._x_bytes)
+        width = (self._has_divisors and self.format.block[1]) or K_BLOCK
+        for top in range(0, self._depth, width):
+            columns = range(top, min(top + width, self._depth), _INSTRUCTION_BYTES // self._x_bytes)
             lines += map(self._load, columns)
             if self._has_divisors:
-                lines.append(self._change_divisors(top // K_BLOCK))
+                lines.append(self._change_divisors(top // width))
             for column in columns:
                 span, offset = divmod(column * self._x_bytes, SWIZZLE_BYTES)
                 operands = f"{sums}, {ptx.vector_of(self._operand(column))}, descriptor"
@@ -163,7 +165,7 @@ class WgmmaMainloop(Mainloop):
         return "\n".join([*lines, "unchanged: }"])
 
     def _load(self, column: int) -> str:
-        (*_, rows, width), per_byte = self.w_smem.shape, self.w.codes_per_byte
+        (*_, rows, width), per_byte = self.w_smem.shape, int(self.w.codes_per_byte)
         lines, bits = [], 8 * self._per_register // per_byte
         for index, a in enumerate(self._operand(column)):
             span, byte = divmod((column + index // 2 * QUAD * self._per_register) // per_byte, width)

@@ -1,0 +1,71 @@
+"""Each Mosaic kernel once, for the newest jax. Its CUDA plugin, which compiles the PTX, may lag behind it."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxq
+from tests.gpu.test_tile import in_mosaic
+from tests.h100.compiler import H100, compile_for_h100, quantized
+from tests.oracle import BF16, F32
+from tests.runtime.test_dispatch import on
+from tests.support import rmsquant_inputs
+
+
+def wide(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def pulled_back(x, w):
+    return jax.vjp(lambda x: jaxq.linear(x, w), x)[1](x)
+
+
+def expert_layer(x, w, ids):
+    return jaxq.moe(x, jaxq.Experts(w, w, w), ids, x[:, :2])
+
+
+def users_kernel(x):
+    rounded = functools.partial(jaxq.tile.fake_quantize, format="fp8", layout="wgmma")
+    return jaxq.amax(in_mosaic(rounded, x, BF16, layout="wgmma", interpret=False))
+
+
+X, FEW, SIZES = wide(1024, 1024), wide(3, 1024), wide(2, dtype=np.int32)
+# A function, its arguments, and the kernels that it has.
+CASES = {
+    "quantizers": (lambda x: jaxq.dequantize(jaxq.quantize(x, "nvfp4")), [X], "amax quantize dequantize"),
+    "activations": (lambda x: jaxq.act_qdq(jaxq.swiglu_qdq(x, x)), [X], "swiglu_qdq fake_quantize"),
+    "training": (functools.partial(jaxq.training.forward, recipe="fp8_row"), [X, X], "maxima cast pdl_matmul_hopper"),
+    "markov": (jaxq.markov_logits, [wide(2, 99, dtype=F32), SIZES, wide(99, 64), wide(99, 64)], "markov_logits"),
+    "experts": (expert_layer, [FEW, wide(2, 1024, 1024), wide(3, 2, dtype=np.int32)], "sort_slots activate combine"),
+    "cast": (functools.partial(jaxq.linear, act_format="fp8"), [FEW, quantized(X.shape, "nvfp4")], "pdl_matmul"),
+    "gradient": (pulled_back, [X, quantized(X.shape, "mxfp4")], "pdl_matmul"),
+    "many rows": (jaxq.swiglu_linear, [X, quantized(X.shape, "int4_1x32")], "pdl_matmul"),
+    "blocks": (
+        jaxq.grouped_linear,
+        [quantized(X.shape, "fp8_1x128"), quantized((2, *X.shape), "fp8_128x128"), SIZES],
+        "pdl_matmul clear_rows",
+    ),
+    "rmsquant": (jaxq.rmsquant, [FEW, *rmsquant_inputs(FEW.shape)[1:]], "rmsquant"),
+    "rotated": (jaxq.rotated_linear, [jax.eval_shape(jaxq.quantize_rotated, X)] * 2, "pdl_matmul_codebook"),
+    "a user's": (users_kernel, [wide(128, 128)], "amax"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_lowers(name):
+    function, shapes, kernels = CASES[name]
+    with on(H100):
+        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@mosaic_gpu") >= len(kernels.split())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_compiles_without_spills(name):
+    pytest.importorskip("jax_plugins.xla_cuda13")
+    function, shapes, kernels = CASES[name]
+    compiled = compile_for_h100(function, *shapes)
+    assert all(any(f"jaxq_{each}" in own for own in compiled.ptx) for each in kernels.split()), list(compiled.ptx)
+    assert all("mosaic" in each for each in compiled.ptx)
+    assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes
