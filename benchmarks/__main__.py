@@ -15,6 +15,7 @@ from rich.markdown import Markdown
 
 from benchmarks import (
     autocast,
+    backends,
     bridge,
     chart,
     checkpoint,
@@ -30,6 +31,7 @@ from benchmarks import (
     rotated,
     shapes,
     training,
+    waiting,
 )
 from benchmarks.measurement import Count, Curve, Row, ceilings
 
@@ -37,10 +39,14 @@ from benchmarks.measurement import Count, Curve, Row, ceilings
 SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "bridge": bridge.measure,
     "generate": generate.measure,
+    "lengths": waiting.measure_training,
+    "calibration": waiting.measure_calibration,
     "matmul": matmul.measure,
     "memory": memory_bound.measure,
+    "backends": backends.measure,
     "packed": packed.measure,
     "shapes": shapes.measure,
+    "elements": shapes.measure_elements,
     "layer": shapes.measure_layer,
     "peers": peers.measure,
     "decode": decode.measure,
@@ -90,4 +96,5 @@ def _machine(suite: str) -> str:
     return f"{torch.cuda.get_device_name()} ({rates}), {versions}"
 
 
-typer.run(main)
+if __name__ == "__main__":
+    typer.run(main)

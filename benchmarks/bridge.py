@@ -1,6 +1,7 @@
 """What the PyTorch bridge adds to a kernel: host time, replay time, memory and compiles."""
 
 import functools
+import itertools
 import os
 import random
 import statistics
@@ -51,11 +52,13 @@ def _host_times() -> Iterator[Row]:
 
 @torch.no_grad()
 def _layers_host_times() -> Iterator[Row]:
-    x, wide = randn(16, 2048), torch.nn.Linear(2048, 2048, device="cuda", dtype=torch.bfloat16)
-    for format, act_format in (("nvfp4", None), ("fp8_row", "fp8_row")):
+    """With 16 rows, rounding them takes a second kernel."""
+    wide = torch.nn.Linear(2048, 2048, device="cuda", dtype=torch.bfloat16)
+    for (format, act_format), rows in itertools.product((("nvfp4", None), ("fp8_row", "fp8_row")), (1, 16)):
+        x = randn(rows, 2048)
         [layer] = torch_bridge.quantize_model(torch.nn.Sequential(wide), format, act_format=act_format)
         ours, peer = (_host_time(functools.partial(each, x)) for each in (layer, wide))
-        yield Row(LAYER_HOST, f"{format}, act_format={act_format}", ours, "nn.Linear", peer)
+        yield Row(LAYER_HOST, f"{format}, act_format={act_format}, {rows} rows", ours, "nn.Linear", peer)
 
 
 def _host_time(call: Callable[[], object], calls: int = 200) -> float:
@@ -75,7 +78,7 @@ def _replay(op: str, shape: str, tensors: list[PyTree]) -> Row:
     graphs = {}
     for copy in inputs.copies:
         in_torch(*copy)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             outputs = in_torch(*copy)
         graphs[id(copy[0])] = graph, outputs
     replay = inputs.in_torch(lambda first, *_: graphs[id(first)][0].replay())

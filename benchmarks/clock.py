@@ -1,6 +1,7 @@
 """One clock for both frameworks: kernel durations from CUPTI, through `torch.profiler`."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
 
 import jax
@@ -46,7 +47,7 @@ def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, float]
 def capture(function: Callable[[], PyTree]) -> tuple[torch.cuda.CUDAGraph, PyTree]:
     """A CUDA graph of a warm call, replayed once, and the tensors that it writes."""
     _finish(function())
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         result = function()
     graph.replay()
     return graph, result
@@ -68,6 +69,15 @@ def race_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict
     return {
         name: statistics.median(1e3 * start.elapsed_time(end) for start, end in own) for name, own in events.items()
     }
+
+
+def seconds(call: Callable[[], object]) -> float:
+    """In wall time, from an idle GPU to an idle one."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def _finish(result: PyTree) -> None:

@@ -11,14 +11,15 @@ from benchmarks.clock import capture, race_graphs
 from benchmarks.measurement import ROUNDS, Row, require
 
 FP8, FP4 = "decoding step, FP8 weights", "decoding step, FP4 weights"
+NVFP4 = "decoding step, NVFP4 weights"
 MIXTURE = "decoding step, a mixture of experts in NVFP4"
-_FORMATS = {"fp8_row": FP8, "fp8_128x128": FP8, "mxfp4": FP4, "nvfp4": FP4}
+_FORMATS = {"fp8_row": FP8, "fp8_128x128": FP8, "mxfp4": FP4, "nvfp4": NVFP4}
 _PROMPT, _CACHE = 128, 256
 
 
-def llama() -> "transformers.PreTrainedModel":
+def llama(layers: int = 32) -> "transformers.PreTrainedModel":
     config = transformers.LlamaConfig(
-        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_key_value_heads=8
+        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=layers, num_key_value_heads=8
     )
     return _random_model(config)
 

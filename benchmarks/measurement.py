@@ -77,7 +77,7 @@ class Copies:
         self.copies = [
             jax.tree.map(torch.clone, tensors) for _ in range(min(max(2, -(-_PAST_THE_L2 // size)), _MOST_COPIES))
         ]
-        self._jax = [[torch_bridge.to_jax(tensor) for tensor in each] for each in self.copies]
+        self._jax = [[_in_jax(tensor) for tensor in each] for each in self.copies]
         self._turn = itertools.cycle(range(len(self.copies)))
 
     def in_torch(self, function: Callable[..., PyTree]) -> Contestant:
@@ -88,6 +88,10 @@ class Copies:
 
     def _contestant(self, function: Callable[..., PyTree], inputs: Sequence[Sequence[PyTree]]) -> Contestant:
         return lambda: function(*inputs[next(self._turn)])
+
+
+def _in_jax(tree: PyTree) -> PyTree:
+    return jax.tree.map(torch_bridge.to_jax, tree, is_leaf=lambda node: isinstance(node, QTensor))
 
 
 def require(condition: bool | jax.Array | torch.Tensor, work: str) -> None:

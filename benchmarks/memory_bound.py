@@ -1,5 +1,6 @@
 """The quantizers and fused ops, against the time that a copy of their bytes takes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -15,6 +16,7 @@ from jaxq.formats.typing import PyTree
 
 SHAPE = (16384, 4096)
 QUANTIZERS, RMSQUANT_FEW, RMSQUANT_MANY = "quantizers", "rmsquant, few rows", "rmsquant"
+READ_ONCE = "quantizers that read twice, by the bytes that must move"
 RMSQUANT_WIDTHS = "rmsquant, other widths"
 
 
@@ -28,7 +30,10 @@ def measure() -> Iterator[Row]:
     for format in map(jaxq.get_format, jaxq.format_names()):
         for op in (jaxq.quantize, jaxq.fake_quantize):
             work, function = f"{op.__name__} {format.name}", functools.partial(op, format=format)
-            yield _measure(QUANTIZERS, work, function, [x], reads=2 if format.has_outer_scale else 1)
+            yield (row := _measure(QUANTIZERS, work, function, [x], reads=2 if format.has_outer_scale else 1))
+            if format.has_outer_scale:
+                least = row.ceiling_us - x.nbytes / ceilings().bytes_per_us
+                yield dataclasses.replace(row, group=READ_ONCE, ceiling_us=least)
     for rows in (1, 8, 32, 16384):
         group = RMSQUANT_FEW if rows <= 32 else RMSQUANT_MANY
         yield _measure(group, f"{rows}x2048", jaxq.rmsquant, rmsquant_inputs(rows), tolerance=1e-3)

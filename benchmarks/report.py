@@ -7,6 +7,7 @@ from typing import TypedDict
 
 from benchmarks import (
     autocast,
+    backends,
     bridge,
     checkpoint,
     convergence,
@@ -20,6 +21,7 @@ from benchmarks import (
     rotated,
     shapes,
     training,
+    waiting,
 )
 from benchmarks.convergence import SIZE
 from benchmarks.measurement import ROUNDS, Count, Curve, Row
@@ -35,8 +37,8 @@ JAX and torch. Contestants take turns in one process, on random inputs that are 
 `rmsquant` are too small for that. Each result is checked before it is timed. Clock rates drift, so compare only
 within a row.
 
-"Of ceiling" compares with a 1 GiB copy, counting each input once (twice where a tensor-wide amax comes first) and each
-output once. For a product that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast
+"Of ceiling" compares with a 1 GiB copy, counting each input once and each output once. Where a tensor-wide amax
+comes first, the input is read twice: those rows stand twice, by the bytes that move and by those that must. For a product that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast
 accumulation. Shapes are M x N x K, and the quantizers work on 16384x4096 in bf16. torch's block-scaled product is
 given its scales in its own layout.
 
@@ -152,10 +154,16 @@ TARGETS = {
     peers.EXPERTS: Target(_LEAST, _least_speedup, 1.05),
     decode.FP8: Target(_LEAST, _least_speedup, 1.25),
     decode.FP4: Target(_LEAST, _least_speedup, 1.45),
+    decode.NVFP4: Target(_LEAST, _least_speedup, 1.9),
     decode.MIXTURE: Target(_LEAST, _least_speedup, 1.5),
     generate.TOKENS: Target(_LEAST, _least_speedup, 1.0),
     generate.NEW_LENGTH: Target("longest stall, s", _largest, 0.1, is_upper_bound=True),
     generate.WARM_UP: Target("longest time, s", _largest, 20, is_upper_bound=True),
+    generate.WARM_UP_AGAIN: Target("longest time, s", _largest, 4, is_upper_bound=True),
+    waiting.NEW_LENGTH: Target("longest time over the peer's", _worst_slowdown, 1.2, is_upper_bound=True),
+    waiting.CALIBRATION: Target("longest time, s", _largest, 30, is_upper_bound=True),
+    backends.GROUP: Target("longest time over the peer's", _worst_slowdown, 1.05, is_upper_bound=True),
+    shapes.INT4: Target(_BY_FORMAT, _least_mean_speedup, 1.0),
     experts.FEW: Target(_SPEEDUP, _mean_speedup, 2.6),
     experts.MANY: Target(_LEAST, _least_speedup, 0.8),
     experts.FP8: Target(_LEAST, _least_speedup, 1.3),

@@ -20,6 +20,7 @@ from benchmarks.measurement import ROUNDS, Row, randn, require
 ONE_OR_16, SOME = "in a graph, FP4 weights, 1 and 16 rows", "in a graph, FP4 weights, 32 and 64 rows"
 LARGE, SMALL = "drawn shapes, 8M weights or more", "smaller weights, drawn and with FP8 activations"
 MXFP4_BY_FP8, NVFP4_BY_FP8 = "MXFP4 weights, FP8 activations", "NVFP4 weights, FP8 activations"
+INT4, FP6 = "INT4 weights", "FP6 weights"
 GRADIENT, LAYER = "gradient in x", "a Llama-3-8B layer's products"
 
 _WIDTHS = {  # Hidden, of the feed-forward layer, and of the keys.
@@ -53,6 +54,16 @@ class Case:
 def measure() -> Iterator[Row]:
     for case in cases(int(os.environ.get("SEED", "0"))):
         yield Race(case).run()
+
+
+def measure_elements() -> Iterator[Row]:
+    for format, m, (n, k) in itertools.product(("int4_1x32", "int4_1x128", "mxfp6"), (1, 16, 64, 4096), _NAMED[:2]):
+        yield beside_nvfp4(Case(INT4 if "int4" in format else FP6, format, m, n, k))
+
+
+def beside_nvfp4(case: Case) -> Row:
+    ours, peer = (Race(each).run() for each in (case, dataclasses.replace(case, format="nvfp4")))
+    return dataclasses.replace(ours, peer="NVFP4", peer_us=peer.ours_us)
 
 
 def measure_layer() -> Iterator[Row]:

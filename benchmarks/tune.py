@@ -31,9 +31,12 @@ def main() -> None:
 
 
 def _waves(kind: str, tile: Tiling) -> functools.partial[jax.Array]:
-    """A few tiles for every SM. With many rows, the tiles of a wave share their weights, as they would in use."""
+    """A few tiles for every SM. With many rows, the tiles of a wave share their weights, as they would in use.
+
+    The lowest tiles get one row, the usual case, in which TMA is slower because it fills the others with zeros.
+    """
     device, down = device_for(), _WAVES if tile.m > 32 else 1
-    x = _operand("fp8_1x128" if kind == "blocks" else None, down * tile.m)
+    x = _operand("fp8_1x128" if kind == "blocks" else None, down * tile.m if tile.m > 8 else 1)
     w = _operand("fp8_128x128" if kind == "blocks" else kind, _WAVES // down * device.sm_count * tile.n)
     product = functools.partial(linear, out_dtype=jnp.dtype(jnp.bfloat16), fast_accum=False, device=device, tile=tile)
     return functools.partial(jax.jit(product), x, w, None, None)

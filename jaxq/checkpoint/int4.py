@@ -1,6 +1,7 @@
 """INT4 as files hold it: eight codes to an int32, each as its value plus 8."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -30,7 +31,7 @@ def weight(name: str, words: Stored, scales: Stored, group: int | None, *markers
     if groups == 1:  # Kernels have no scale for a whole row of nibbles, so it is repeated.
         group = math.gcd(columns, _WIDEST_GROUP) if columns % 32 == 0 else columns
         shape = scales.shape[0], columns // group
-        scales = views.rearranged(scales, shape, lambda each: np.broadcast_to(each, shape))
+        scales = views.rearranged(scales, shape, functools.partial(np.broadcast_to, shape=shape))
     format = format_with(INT4, (1, group or max(1, columns // groups)), scales.dtype)
-    codes = views.mapped_bytes(words, lambda each: each ^ _EIGHTS)
+    codes = views.mapped_bytes(words, functools.partial(np.bitwise_xor, _EIGHTS))
     return dataclasses.replace(packed(name, codes, scales, [format]), markers=markers)

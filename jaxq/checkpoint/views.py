@@ -35,7 +35,7 @@ def transposed(stored: Stored) -> View:
 
 
 def nibbles_swapped(stored: Stored) -> View:
-    return mapped_bytes(stored, lambda pairs: pairs << 4 | pairs >> 4)
+    return mapped_bytes(stored, _swap_nibbles)
 
 
 def mapped_bytes(stored: Stored, function: Callable[[np.ndarray], np.ndarray]) -> View:
@@ -69,6 +69,10 @@ def _view(stored: Stored, shape: tuple[int, ...], reader: Reader) -> View:
 
 def _read_transposed(stored: Stored, rows: Span | None, columns: Span | None, leading: Sequence[Span]) -> np.ndarray:
     return np.ascontiguousarray(stored.read(columns, rows, leading).mT)
+
+
+def _swap_nibbles(pairs: np.ndarray) -> np.ndarray:
+    return pairs << 4 | pairs >> 4
 
 
 def _read_bytes(

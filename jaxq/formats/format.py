@@ -60,6 +60,9 @@ class Format:
         if not 0 <= self.amax_floor < math.inf:
             raise ValueError(f"amax_floor is {self.amax_floor}; use a finite number, 0 or more")
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Each warm call of a torch layer takes it.
+
     @property
     def codes(self) -> Element:
         """What is known of its element type."""

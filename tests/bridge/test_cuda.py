@@ -48,7 +48,7 @@ def captured(function, *inputs):
     with torch.cuda.stream(stream):
         function(*inputs)
     torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         outputs = function(*inputs)
     return graph, jax.tree.leaves(outputs)
 
@@ -175,7 +175,7 @@ def test_an_unaligned_tensor_after_an_aligned_one():
 
 def test_a_first_call_inside_a_capture_is_refused():
     negate, x = wrap(jnp.negative), torch.ones(4, device="cuda")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         x.add_(0)
         with pytest.raises(RuntimeError, match="once before the capture"):
             negate(x)
@@ -189,7 +189,7 @@ def test_what_cannot_be_recorded_says_so_once_and_is_refused_in_a_capture():
         assert grow(x).tolist() == [128] * 4
     with torch.cuda.stream(torch.cuda.Stream()):
         assert grow(torch.full((2,), 75.0, device="cuda")).tolist() == [150] * 2
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         x.add_(0)
         with pytest.raises(RuntimeError, match="cannot capture"):
             grow(x)

@@ -59,7 +59,7 @@ def test_a_captured_layer_follows_new_ids(tokens):
     (experts, _), x = layer("cuda", count=32), randn(tokens, 128, device="cuda")
     weights, ids = torch.rand(tokens, 32, device="cuda").topk(4)
     experts(x, ids, weights)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         got = experts(x, ids, weights)
     ids.copy_(ids.flip(0) - 1)
     ids[0, 0] = 2**32 + 1  # It must not be narrowed to expert 1.

@@ -69,7 +69,7 @@ def test_seeded_rotations_compile(device, dynamic):
 def test_a_cuda_graph_holds_the_layer():
     layer, x = layer_on("cuda").requires_grad_(False), randn(4, WIDTH, device="cuda")
     want = layer(-x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         y = layer(x)
     x.neg_()
     graph.replay()

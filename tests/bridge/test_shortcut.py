@@ -42,7 +42,9 @@ def test_a_warm_call_skips_the_op_in_every_layer_of_its_shape(device, monkeypatc
     first(x)
     monkeypatch.setattr(ops, "linear", None)
     assert_same(second(x), want)
-    assert_same(second(x.T.contiguous().T), want)
+    monkeypatch.undo()
+    for other in (x.T.contiguous().T, torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)):
+        assert_same(second(other), want)
 
 
 def test_layers_whose_buffers_look_alike_are_told_apart(device):

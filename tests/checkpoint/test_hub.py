@@ -49,7 +49,7 @@ def test_a_token_and_the_hubs_reasons(hub, tmp_path, monkeypatch):
     [
         ("config.json", {"quantization_config": {"quant_method": "awq"}}, "'awq'"),
         ("config.json", {"text_config": {"quantization_config": files.quark("int8", "per_tensor")}}, "int8"),
-        ("config.json", {"compression_config": {"quant_method": "gptq"}}, "'gptq'"),
+        ("config.json", {"compression_config": {"quant_method": "gptq", "bits": 8}}, "8 bits"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A16_AWQ"}}, "W4A16_AWQ"),
     ],
 )

@@ -1,6 +1,7 @@
 """compressed-tensors' INT4 and GPTQ, in files that are packed here from their descriptions."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def written(folder, tensors, settings):
 def test_reading_and_writing_again(file, group, dtype, name, tmp_path):
     want = (CODES * scales_for(group, dtype).astype(F32).repeat(group, 1)).astype(F32)
     folder = written(tmp_path, *file)
-    [q] = (tensors := dict(jaxq.load(folder))).values()
+    [q] = (tensors := dict(pickle.loads(pickle.dumps(jaxq.load(folder))))).values()
     assert (list(tensors), q.format.name) == (["proj.weight"], name)
     assert_same_bits(jaxq.dequantize(q, F32), want)
     window = open_checkpoint(folder).entries["proj.weight"].read((4, 9), (128, 256))

@@ -176,18 +176,18 @@ def test_a_bad_tensor_is_named_with_its_file(dialect, name, change, message, tmp
         dict(jaxq.load(tmp_path))
 
 
-INT4 = {"config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}}}
+INT8 = {"config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 8}}}}
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "gptq"}, "unknown quantization method 'gptq'"),
+        ({"quant_method": "awq"}, "unknown quantization method 'awq'"),
         ({"bits": 4}, "unknown quantization method None"),
-        ({"quant_method": "compressed-tensors", **INT4}, "4-bit int"),
+        ({"quant_method": "compressed-tensors", **INT8}, "8-bit int"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "rotated"),
         ({"quant_method": "fp8", "weight_block_size": "large"}, "malformed"),
-        ({"quant_method": "fp8", "moe_quant_algo": "INT4"}, "moe_quant_algo 'INT4'"),
+        ({"quant_method": "fp8", "moe_quant_algo": "INT8"}, "moe_quant_algo 'INT8'"),
         (files.MIXED | {"quantized_layers": {"m": {"quant_algo": "W4A16_AWQ"}}}, "W4A16_AWQ"),
         (files.quark("uint4", "per_group", group_size=128), "uint4 weights"),
         (files.quark("fp4", "per_group", group_size=16, scale_format="e5m3"), "e5m3 scales"),

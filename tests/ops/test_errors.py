@@ -34,7 +34,7 @@ BAD_CALLS = [
     (ValueError, "mxfp8 does not have", lambda: jaxq.quantize(X, "mxfp8", scale=1.0)),
     (ValueError, "one number", lambda: jaxq.quantize(X, "fp8", scale=np.ones(2, F32))),
     (ValueError, "unknown backend 'cuda'", lambda: jaxq.quantize(X, "fp8", backend="cuda")),
-    (ValueError, "has no kernel for this op", lambda: jaxq.quantize(X, "fp8", backend="mosaic")),
+    (ValueError, "has no kernel for this op", lambda: jaxq.quantize(X, "fp8", backend="scaled_dot")),
     (ValueError, r"tile is \(4, 24\)", lambda: jaxq.fake_quantize(X, "nvfp4", tile=(4, 24))),
     (ValueError, "mxfp4 does not have", lambda: jaxq.fake_quantize(X, "mxfp4", tile=(4, 32))),
     (TypeError, "pass a QArray", lambda: jaxq.dequantize(X)),

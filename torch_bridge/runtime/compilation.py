@@ -9,7 +9,11 @@ from torch_bridge.runtime import disk
 from torch_bridge.runtime.program import Aval, Program
 from torch_bridge.runtime.recording import marker
 
-_FOR_RECORDING: dict[str, str | bool] = {"xla_gpu_enable_command_buffer": ""}
+# The second would hand the marker a slice of an input in place of an output, which nothing would then write.
+_FOR_RECORDING: dict[str, str | bool] = {
+    "xla_gpu_enable_command_buffer": "",
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
 
 
 class Compilation:

@@ -26,10 +26,12 @@ class Plan:
     Attributes:
         key: Finds the executable, which many plans may share.
         output_shapes: What the caller gets: the first elements of what the executable writes.
+        are_alike: For `shortcut`: whether tensors, and torch's modes, are as they were when it was made.
     """
 
     key: str
     output_shapes: Sequence[Shape]
+    are_alike: Callable[..., bool] = lambda *_: False
 
 
 class Call:

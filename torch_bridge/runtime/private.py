@@ -38,8 +38,18 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
 
 
+def guards_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """TorchDynamo's test for tensors of the same class, type, device, shape, strides and flags, under the same modes."""
+    guards: PyTree = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def has_tangents(tensors: Sequence[torch.Tensor]) -> bool:
-    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+    return is_forward_mode() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
 def spare_from_broadcasts(model: torch.nn.Module, buffers: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Tensors across DLPack."""
 
+from collections.abc import Sequence
 from typing import overload
 
 import jax
@@ -11,7 +12,7 @@ from torch_bridge.runtime.devices import jax_device
 from torch_bridge.runtime.dtypes import to_jax_dtype
 from torch_bridge.runtime.qtensor import QTensor, as_qarray, as_qtensor
 
-_CPU_ALIGNMENT, CUDA_ALIGNMENT = 64, 256  # What XLA's kernels may assume of a buffer.
+_CPU_ALIGNMENT, _CUDA_ALIGNMENT = 64, 256  # What XLA's kernels may assume of a buffer.
 
 
 @overload
@@ -71,10 +72,18 @@ def plain(t: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA can read it: compact, aligned, and without lazy flags. It is copied only if need be."""
     if t.layout is not torch.strided:
         raise RuntimeError(f"the tensor's layout is {t.layout}, which JAX cannot take; call .to_dense() first")
-    alignment = CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT
+    alignment = _CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT
     if t.is_contiguous() and not (t.data_ptr() % alignment or t.is_neg() or t.is_conj()):
         return t
     return _unpacked(t).clone(memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
+
+
+def are_aligned(tensors: Sequence[torch.Tensor]) -> bool:
+    """They lie on one device."""
+    addresses = 0
+    for t in tensors:
+        addresses |= t.data_ptr()
+    return not addresses % (_CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT)
 
 
 def as_bytes(t: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """GPTQ, if it is symmetric and keeps its columns in order: `qweight` and `scales`, both transposed."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -34,15 +35,17 @@ def _weight(tensors: Mapping[str, Stored], words: Stored, group: int | None, zer
     order = tensors.get(f"{stem}g_idx")
     if {len(words.shape), len(scales.shape)} != {2}:
         raise words.error(f"has shape {words.shape} and its scales {scales.shape}, but both must be matrices")
-
-    def checked(values: np.ndarray) -> np.ndarray:
-        """A config may claim what its tensors do not keep."""
-        if (zeros.read().view(np.uint8) != zero).any():
-            raise zeros.error("holds zero points other than 8, but jaxq reads only symmetric weights")
-        columns = 8 * words.shape[0]
-        if order and not np.array_equal(order.read(), np.arange(columns) // (group or columns)):
-            raise order.error("holds a column order, but jaxq reads only weights whose groups are runs")
-        return values.T
-
+    checked = functools.partial(_checked, zeros, zero, order, 8 * words.shape[0], group)
     scales = views.rearranged(scales, scales.shape[::-1], checked)
     return int4.weight(f"{stem}weight", views.transposed(words), scales, group, zeros, *filter(None, [order]))
+
+
+def _checked(
+    zeros: Stored, zero: int, order: Stored | None, columns: int, group: int | None, scales: np.ndarray
+) -> np.ndarray:
+    """The scales as [N, groups]. A config may claim what its tensors do not keep."""
+    if (zeros.read().view(np.uint8) != zero).any():
+        raise zeros.error("holds zero points other than 8, but jaxq reads only symmetric weights")
+    if order and not np.array_equal(order.read(), np.arange(columns) // (group or columns)):
+        raise order.error("holds a column order, but jaxq reads only weights whose groups are runs")
+    return scales.T

@@ -1,5 +1,6 @@
 """The tile map in Mosaic GPU."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,6 +16,8 @@ from jaxq.runtime.device import Device
 
 # For 128x128 on 256 threads. Each has 8x8 values, so that a warp's stores fill whole sectors of the transpose too.
 _IN_SQUARES = Layout(((7, 4, 3, 2, REGISTER, REGISTER, REGISTER), (6, 5, 1, 0, REGISTER, REGISTER, REGISTER)))
+# Mosaic lets ptxas take so many registers that few CTAs fit an SM, so each fetches for one that is so many values on.
+_AHEAD = 2**22
 
 
 class MosaicTileMap:
@@ -32,14 +35,22 @@ class MosaicTileMap:
         unless: jax.Array | None = None,
     ) -> list[jax.Array]:
         threads = max(THREADS, WARP * grid.warps)
-        layout = _layout(grid, threads, outputs)
+        layout, programs = _layout(grid, threads, outputs), grid.shape[0] * grid.programs
+        ahead = _AHEAD // math.prod(grid.tile)
 
         def kernel(cta: simt.Cta, program: jax.Array, refs: PyTree, out_refs: Sequence[Ref]) -> None:
+            def prefetch() -> None:
+                for operand, ref in zip(inputs, refs[0], strict=True):
+                    if operand and operand.step == (1, 1):
+                        simt.prefetch(cta, _window(operand, ref, grid, program + ahead), layout)
+
             def map_tile() -> None:
                 tiles = [
                     operand and simt.load(cta, _window(operand, ref, grid, program), _part(layout, operand, grid))
                     for operand, ref in zip(inputs, refs[0], strict=True)
                 ]
+                if ahead < programs:
+                    cta.when(program + ahead < programs, prefetch)
                 for operand, ref, tile in zip(outputs, out_refs, simt.apply(cta, function, *tiles), strict=True):
                     simt.store(_window(operand, ref, grid, program), tile, evicts_first=grid.evicts_first)
 
@@ -54,7 +65,7 @@ class MosaicTileMap:
             (arrays, None if unless is None else unless.reshape(1)),
             [each.array for each in outputs],
             name=name,
-            programs=grid.shape[0] * grid.programs,
+            programs=programs,
             device=self._device,
             threads=threads,
         )

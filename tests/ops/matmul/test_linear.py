@@ -23,6 +23,7 @@ from tests.support import (
     exact_product,
     normal,
     swept_formats,
+    whole_bytes,
 )
 
 pytestmark = pytest.mark.unoptimized
@@ -100,9 +101,8 @@ def test_unquantized_activations(dtype, backend):
 
 @swept_formats("fp8_row", "fp8_128x128", "mxfp4", "nvfp4")
 def test_every_weight_format(name, backend):
-    for m, n, k in (
-        ((3, 33, 576),) if (backend, jax.default_backend()) == ("mosaic", "cpu") else ((3, 33, 5120), (70, 130, 202))
-    ):
+    is_slow = (backend, jax.default_backend()) == ("mosaic", "cpu")
+    for m, n, k in ((3, 33, 576),) if is_slow else ((3, 33, 5120), (70, 130, whole_bytes(name, 202))):
         x, (_, w), bias = normal((m, k)), operands(1, n, k, w_format=name), normal(n)
         assert_product(jaxq.linear(x, w, bias, out_dtype=F32, backend=backend), exact_product(x, w, bias), 1e-5)
 

@@ -71,6 +71,10 @@ class Cta:
         """As XLA and Triton do."""
         return ptx.elementwise("div.full.f32 $0, $1, $2;", x, y)
 
+    def whole(self, x: jax.Array, *, upwards: bool) -> jax.Array:
+        """`floor` or `ceil`, which Pallas lacks."""
+        return ptx.elementwise(f"cvt.{'rpi' if upwards else 'rmi'}.f32.f32 $0, $1;", x)
+
     def narrow_pairs(self, low: jax.Array, high: jax.Array, dtype: np.dtype) -> jax.Array:
         """f32 values to the bits of two narrower floats. Only FP8 saturates."""
         code = f"cvt.rn.{NAMES[dtype]}x2.f32 $0, $2, $1;"
@@ -109,6 +113,11 @@ class Cta:
         code, arguments = _access(runs, "ld.global.nc.{type} {words}, [at];")
         zeros = "".join(f"mov.b32 $words[{index}], 0;" for index in range(count))
         return ptx.run(zeros + code, {"words": ptx.fragment_like(count, I32)}, **arguments)[0]
+
+    def prefetch(self, runs: Runs) -> None:
+        """Into the L2."""
+        code, arguments = _access(runs, "prefetch.global.L2 [at];")
+        ptx.run(code, {}, **arguments)
 
     def store(self, runs: Runs, words: jax.Array, *, evicts_first: bool = False) -> None:
         code, arguments = _access(runs, f"st.global{'.cs' * evicts_first}.{{type}} [at], {{words}};")

@@ -80,6 +80,8 @@ def _on_fragments(eqn: JaxprEqn, cta: Cta, fragments: list[jax.Array], source: n
             return lax.select(fragments[0] != 0, fragments[2], fragments[1])
         case "not" if dtype == np.bool_:
             return fragments[0] ^ 1
+        case "floor" | "ceil":
+            return cta.whole(fragments[0], upwards=eqn.primitive.name == "ceil")
         case "div" if dtype == F32:
             return cta.divide(*fragments)
     if words.is_narrow_float(source):

@@ -29,6 +29,9 @@ class InterpretedCta(Cta):
     def divide(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return x / y
 
+    def whole(self, x: jax.Array, *, upwards: bool) -> jax.Array:
+        return jnp.ceil(x) if upwards else jnp.floor(x)
+
     def narrow_pairs(self, low: jax.Array, high: jax.Array, dtype: np.dtype) -> jax.Array:
         pairs = jnp.stack([low, high], 1)
         return _words(_unsigned(pairs.astype(dtype) if dtype.itemsize > 1 else minifloat.narrow(pairs, dtype)))
@@ -47,6 +50,9 @@ class InterpretedCta(Cta):
     def load(self, runs: Runs) -> jax.Array:
         values = _unsigned(jnp.ravel(runs.ref)).at[self._indices(runs)].get(mode="fill", fill_value=0)  # type: ignore[arg-type]
         return _words(values.reshape(len(runs.offsets) * runs.words, -1))
+
+    def prefetch(self, runs: Runs) -> None:
+        """There is no cache."""
 
     def store(self, runs: Runs, words: jax.Array, *, evicts_first: bool = False) -> None:
         values = _elements(words, runs.length // runs.words, runs.ref.dtype)

@@ -8,12 +8,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.typing import AnyArray, PyTree
-from jaxq.gpu.mosaic.pipeline import COMPILER_PARAMS
 from jaxq.gpu.mosaic.ptx import THREADS
 from jaxq.gpu.mosaic.simt.cta import Cta
 from jaxq.gpu.mosaic.simt.interpreted import interpret
 from jaxq.runtime.device import HOPPER, Device
 from jaxq.runtime.kernel import Kernel, Kernels
+
+# Every layout is given, and inferring them would double the time to lower.
+_COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
 
 
 def on_any_card(kernels: Kernels) -> Kernels:
@@ -54,7 +56,7 @@ def launch(
         num_threads=threads // THREADS,
         thread_name="warpgroup",
         kernel_name=f"jaxq_{name}",
-        compiler_params=COMPILER_PARAMS,
+        compiler_params=_COMPILER_PARAMS,
     )
     if not is_in_place:
         return list(call(inputs))

@@ -47,6 +47,10 @@ def load(cta: Cta, window: Window, layout: Layout) -> Tile:
     return Tile(cta, layout, dtype, words.reinterpreted(registers, dtype))
 
 
+def prefetch(cta: Cta, window: Window, layout: Layout) -> None:
+    cta.prefetch(_runs(cta, window, layout))
+
+
 def load_rows(cta: Cta, windows: Sequence[Window], layout: Layout) -> Tile:
     """A gather: each of this thread's rows comes from a window of its own."""
     rows = [load(cta, each, Layout(layout.axes[1:])).registers for each in windows]

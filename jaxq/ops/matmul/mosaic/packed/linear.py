@@ -36,6 +36,7 @@ from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import round_up
 
 K_MULTIPLE = SWIZZLE_BYTES // BF16.itemsize
+_MOST_FP6_ROWS = 256
 
 
 class Mainloops(NamedTuple):
@@ -91,8 +92,9 @@ def linear(
     fusion: Fusion | None = None,
 ) -> jax.Array:
     del fast_accum  # Scales that change along K need the sum in f32.
-    rows = groups.height if groups else math.prod(x.shape[: 1 - w.ndim])
-    if rows > MOST_ROWS or device.interprets:  # Only `mma`'s mainloop reads 6-bit codes.
+    # Only `mma`'s mainloop reads 6-bit codes. With enough rows, a copy is sooner than its many low tiles.
+    is_few = groups.height <= MOST_ROWS if groups else math.prod(x.shape[: 1 - w.ndim]) <= _MOST_FP6_ROWS
+    if device.interprets or not is_few:
         w = without_fp6(w)
     product, is_fp8 = Product.of(x, w, bias, groups), _are_fp8_blocks(x, w)
     left, right = product.x, operands.as_bytes(product.w, is_fp8) if product.w.format else product.w

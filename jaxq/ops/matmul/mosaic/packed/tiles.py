@@ -65,9 +65,11 @@ def choose(product: Product, device: Device, parts: int = 1) -> Tiling:
 
 
 def _height(product: Product) -> int:
-    """The rows for which a tile is chosen. Some weights need `wgmma`'s tiles."""
+    """The rows for which a tile is chosen. Some weights need `wgmma`'s tiles, and some `mma`'s."""
     rows = product.groups.height if product.groups else product.sizes[0]
     w, x_dtype = product.w, BF16 if product.fusion.act_format else product.x.values.dtype
+    if w.format and w.format.codes.bits == 6:
+        return min(rows, MOST_ROWS)
     suits_mma = w.codebook or (w.format and not w.is_transposed and Decoder(w.format, x_dtype).suits_mma)
     return rows if suits_mma else max(rows, WGMMA_M)
 
