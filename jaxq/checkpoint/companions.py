@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxq.checkpoint.errors import CheckpointError
-from jaxq.checkpoint.location import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, is_present, stays_inside
+from jaxq.checkpoint.location import CONFIG, GPTQ_CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, is_present, stays_inside
 
 PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*")
 CODE = ("*.py", "*.pyc")
@@ -18,7 +18,7 @@ _OF_ONE_MODEL = (
     *("tokenizer.model", "spiece.model", "sentencepiece*.model", "spm.model", "tiktoken.model"),
     *("chat_template.jinja", "chat_template.json", "generation_config.json", "*processor_config.json"),
     *("adapter_config.json", "config_sentence_transformers.json", "sentence_*_config.json", _MODULES),
-    *(MISTRAL_CONFIG, "LICENSE", "LICENSE.*"),
+    *(MISTRAL_CONFIG, GPTQ_CONFIG, "LICENSE", "LICENSE.*"),
 )
 
 
@@ -27,7 +27,7 @@ def companions_of(folder: Path) -> list[str]:
     beside = [
         name
         for name in _matching(folder, PATTERNS)
-        if name not in (CONFIG, MODELOPT_CONFIG) and not name.endswith(".index.json")
+        if name not in (CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG) and not name.endswith(".index.json")
     ]
     return [name for name in (*beside, *_module_files(folder)) if is_present(folder / name)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxq.checkpoint.errors import CheckpointError
-from jaxq.checkpoint.location import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, Json, is_present, read_json
+from jaxq.checkpoint.location import CONFIG, GPTQ_CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, Json, is_present, read_json
 
 _OLD_KEY = "compression_config"  # What compressed-tensors once wrote.
 _MISTRAL_KEYS = ("quantization", "quantization_config")
@@ -35,6 +35,9 @@ def read_quantization(folder: Path, config: Json, weights: str = "") -> Quantiza
         source = folder / MODELOPT_CONFIG
         settings = read_json(source).get("quantization")
         settings = settings | {"quant_method": "modelopt"} if isinstance(settings, dict) else settings
+    if not settings and is_present(folder / GPTQ_CONFIG):  # Where AutoGPTQ once kept them.
+        source = folder / GPTQ_CONFIG
+        settings = {"quant_method": "gptq"} | read_json(source)
     if not isinstance(settings, dict):
         raise CheckpointError(f"{source} has a malformed quantization config: {settings!r} is not a JSON object")
     return Quantization(source, settings)

@@ -23,8 +23,10 @@ from jaxq.checkpoint.overlap import refuse_overlap
 from jaxq.checkpoint.reader import Checkpoint
 from jaxq.checkpoint.serving import dynamic_act_format, static_act_format
 from jaxq.checkpoint.writer import write
-from jaxq.formats.dtypes import BF16, F32
+from jaxq.formats.dtypes import BF16, F32, INT4
 from jaxq.formats.format import Format, format_with
+from jaxq.formats.qarray import QArray
+from jaxq.ops.quantize.api import dequantize
 from jaxq.plan import Weight, make_plan
 from jaxq.plan.decisions import matches_any
 from jaxq.plan.weights import weights_by_name
@@ -101,6 +103,8 @@ class Conversion:
         self._is_dequantizing = formats is None
         choices = {**dict.fromkeys(skip), **{key: each for key, each in (formats or {}).items() if key not in skip}}
         self.plan = make_plan(weights, choices, for_files=True)
+        if activations in ("dynamic", "static") and {each.element for each in self.plan.formats.values()} == {INT4}:
+            raise ValueError("INT4 weights are written for wide activations; leave out --activations")
         if activations == "dynamic" and not any(map(dynamic_act_format, self.plan.formats.values())):
             raise ValueError(
                 "--activations dynamic needs FP8 or MX weights; NVFP4 activations need a calibrated scale, "
@@ -182,7 +186,16 @@ class Conversion:
         act_format_for = {"dynamic": dynamic_act_format, "static": static_act_format}.get(
             self.activations or "", lambda _: None
         )
-        return apply_plan(self.plan, tensors, act_format_for, self.quantizer)
+        return apply_plan(self.plan, tensors, act_format_for, self._quantize)
+
+    def _quantize(self, names: list[str], w: jax.Array | np.ndarray, format: Format, scale: float | None) -> QArray:
+        """INT4 in the same groups keeps its codes and scales, since its rule would not find them again."""
+        entry = self._entries.get(names[0])
+        if isinstance(entry, Packed) and entry.format.element == format.element == INT4:
+            q = entry.read()
+            if q.format.block == format.block and np.array_equal(dequantize(q, F32), w):
+                return q
+        return self.quantizer(names, w, format, scale)
 
     def _outdated_scales(self) -> list[str]:
         """The static scales that would mean nothing, or something else, beside the new weights."""

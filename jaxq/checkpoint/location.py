@@ -12,6 +12,7 @@ from jaxq.checkpoint.errors import CheckpointError
 Json = dict[str, Any]
 
 CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG = "config.json", "hf_quant_config.json", "params.json"
+GPTQ_CONFIG = "quantize_config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
 # A save works in a folder with the first prefix. Old files that could not be put back lie under the second.

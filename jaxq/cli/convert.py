@@ -57,7 +57,9 @@ def convert(
         raise UsageError(f"unknown dialect {dialect!r}; use one of: {', '.join(WRITERS)}")
     for each in filter(None, (formats or {}).values()):
         if objection := WRITERS[dialect].objection(each, (0, 0)):
-            raise UsageError(f"cannot write {each.name}: the {dialect} dialect {objection}; see --dialect")
+            is_held = any(other.objection(each, (0, 0)) is None for other in WRITERS.values())
+            cure = "see --dialect" if is_held else "no dialect holds it, so save a packed model's state_dict"
+            raise UsageError(f"cannot write {each.name}: the {dialect} dialect {objection}; {cure}")
     if activations == "none" and dialect == "fp8":
         raise UsageError("the fp8 dialect always declares activations; leave out --activations none, or --dialect")
     if formats is None and (method != "nearest" or bits is not None):

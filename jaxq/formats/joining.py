@@ -25,9 +25,11 @@ def concatenate(parts: Iterable[QArray]) -> QArray:
     format, axis = parts[0].format, parts[0].ndim - 2
     if any(q.shape[-2] % (format.block[0] or 1) for q in parts[:-1]):
         raise ValueError(f"{format.name} has blocks of {format.block[0]} rows, so only the last part may cut one")
+    if format.two_level and format.block[0] != 1 and parts[0].global_scale is not None:
+        raise ValueError(f"{format.name} cannot have a global scale for each row; join the matrices, and then quantize")
     for each in parts:
         each.check()
-    if format.has_outer_scale:
+    if format.has_outer_scale and format.block[0] in (1, None):
         parts = [q.per_member(axis + 1) for q in parts]
     joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
     by_row = format_with(format.element, (1, None), format.scale_dtype) if format.per_tensor else format

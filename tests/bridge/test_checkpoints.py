@@ -72,13 +72,15 @@ def assert_same_weights(tensors, model):
         )
 
 
-@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4A16", "MXFP8A16"])
+@pytest.mark.parametrize(
+    "preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4A16", "MXFP8A16", "W4A16"]
+)
 def test_files_written_by_compressed_tensors(preset, tmp_path):
     quantization = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    model = llama()
+    model = llama().bfloat16() if preset == "W4A16" else llama()  # Its reader casts the scales to bf16.
     quantization.apply_quantization_config(
         model, quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
     )

@@ -93,3 +93,15 @@ def test_reading_and_writing_again(file, group, dtype, name, tmp_path):
 def test_what_is_refused_is_named(file, cause, tmp_path):
     with pytest.raises(jaxq.CheckpointError, match=cause):
         dict(jaxq.load(written(tmp_path, *file)))
+
+
+def test_converting_an_old_gptq_folder_keeps_its_codes(jaxq_command, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    tensors, settings = gptq(32)
+    del settings["quant_method"]
+    (written(source, tensors, None) / "quantize_config.json").write_text(json.dumps(settings))
+    assert jaxq_command("convert", source, tmp_path / "out", "--format", "int4_1x32")[0] == 0
+    again = load_file(tmp_path / "out/model.safetensors")
+    assert_same_bits(again["proj.weight_packed"], words(CODES + 8))
+    assert_same_bits(again["proj.weight_scale"], scales_for(32, F16))
+    assert not (tmp_path / "out/quantize_config.json").exists()

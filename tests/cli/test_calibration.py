@@ -99,14 +99,14 @@ def test_bad_options_write_nothing(options, message, jaxq_command, tmp_path):
 
 def test_a_model_that_is_too_large_for_the_gpu_is_fitted_layer_by_layer(jaxq_command, tmp_path, monkeypatch):
     source, options = saved("llama", tmp_path / "source"), ("--format", "nvfp4", "--method", "gptq")
-    load, device = language_model.load, "cuda" if torch.cuda.is_available() else "cpu:0"
+    load, device = language_model.load, torch.device("cuda" if torch.cuda.is_available() else "cpu")
     monkeypatch.setattr(language_model, "load", lambda checkpoint: load(checkpoint).cpu())
     monkeypatch.setattr(calibration, "language_model", types.SimpleNamespace(fastest_device=lambda: "cpu"))
     assert jaxq_command("convert", source, tmp_path / "whole", *options)[0] == 0
     calibration.language_model.fastest_device = lambda: device
     status, _, errors = jaxq_command("convert", source, tmp_path / "offloaded", *options)
     assert (status, "not the language model's" in errors) == (0, False)
-    assert distance("llama", tmp_path / "offloaded") == pytest.approx(distance("llama", tmp_path / "whole"), rel=0.1)
+    assert 0.9 < distance("llama", tmp_path / "offloaded") / distance("llama", tmp_path / "whole") < 1.1
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "int4_1x32"])

@@ -39,7 +39,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 
 def guards_of(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """TorchDynamo's test for tensors of the same class, type, device, shape, strides and flags, under the same modes."""
+    """TorchDynamo's test for the same class, type, device, shape, strides and flags, under the same modes."""
     guards: PyTree = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

@@ -17,7 +17,7 @@ from jaxq.runtime.device import Device
 # For 128x128 on 256 threads. Each has 8x8 values, so that a warp's stores fill whole sectors of the transpose too.
 _IN_SQUARES = Layout(((7, 4, 3, 2, REGISTER, REGISTER, REGISTER), (6, 5, 1, 0, REGISTER, REGISTER, REGISTER)))
 # Mosaic lets ptxas take so many registers that few CTAs fit an SM, so each fetches for one that is so many values on.
-_AHEAD = 2**22
+_AHEAD = 2**21
 
 
 class MosaicTileMap:
@@ -36,12 +36,13 @@ class MosaicTileMap:
     ) -> list[jax.Array]:
         threads = max(THREADS, WARP * grid.warps)
         layout, programs = _layout(grid, threads, outputs), grid.shape[0] * grid.programs
-        ahead = _AHEAD // math.prod(grid.tile)
+        fetched = [index for index, each in enumerate(inputs) if each and each.step == (1, 1)]
+        ahead = _AHEAD // (math.prod(grid.tile) * max(1, len(fetched)))
 
         def kernel(cta: simt.Cta, program: jax.Array, refs: PyTree, out_refs: Sequence[Ref]) -> None:
             def prefetch() -> None:
-                for operand, ref in zip(inputs, refs[0], strict=True):
-                    if operand and operand.step == (1, 1):
+                for index, (operand, ref) in enumerate(zip(inputs, refs[0], strict=True)):
+                    if operand and index in fetched:
                         simt.prefetch(cta, _window(operand, ref, grid, program + ahead), layout)
 
             def map_tile() -> None:
@@ -49,7 +50,7 @@ class MosaicTileMap:
                     operand and simt.load(cta, _window(operand, ref, grid, program), _part(layout, operand, grid))
                     for operand, ref in zip(inputs, refs[0], strict=True)
                 ]
-                if ahead < programs:
+                if fetched and ahead < programs:
                     cta.when(program + ahead < programs, prefetch)
                 for operand, ref, tile in zip(outputs, out_refs, simt.apply(cta, function, *tiles), strict=True):
                     simt.store(_window(operand, ref, grid, program), tile, evicts_first=grid.evicts_first)

@@ -80,6 +80,7 @@ def test_f16_scales_stay_in_range():
     [
         (lambda: jaxq.SmallFloat(4, 4), "7 at most"),
         (lambda: jaxq.SmallFloat(0, 3), "1 to 6 exponent bits"),
+        (lambda: jaxq.concatenate([jaxq.quantize(normal((32, 256)), "nvfp4_16x16")] * 2), "join the matrices"),
         (lambda: jaxq.quantize(normal(34), "mxfp6"), "a multiple of 4"),
         (lambda: jaxq.QArray.from_parts(np.zeros(4, np.uint8), np.zeros(1, np.uint8), "mxfp6"), "runs of 3 bytes"),
     ],
