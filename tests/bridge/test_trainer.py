@@ -43,6 +43,7 @@ def history_of_x(model):
     return model.layer.scaling.view(torch.float32)[0, :5].tolist()
 
 
+@pytest.mark.slow
 def test_each_update_advances_once_and_a_run_resumes(tmp_path):
     amaxes, options = (1, 2, 8, 3, 4, 5), {"gradient_accumulation_steps": 2, "save_steps": 2}
     model = trained(tmp_path, amaxes, **options)

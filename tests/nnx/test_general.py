@@ -107,6 +107,7 @@ X = normal((1, 4, 32), F32)
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", pytest.param("fp8", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_export_loads_back(recipe, tmp_path):
     model, run = jaxq.nnx.train_model(Model(), recipe), nnx.jit(lambda model: model(X))
     assert type(model.blocks.query) is jaxq.nnx.LinearGeneral

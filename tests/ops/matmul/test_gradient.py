@@ -28,6 +28,7 @@ def pulled_back(g, w, **options):
 
 
 @every_backend
+@pytest.mark.slow
 def test_gradients_are_those_of_the_rounded_operands(backend):
     x, bias, cotangent = normal((6, 128), F32), normal(16, F32), normal((6, 16), F32, seed=3)
     _, w = operands(1, 16, 128)

@@ -155,6 +155,7 @@ def test_every_tile(row):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_long_sum_in_parts(shape, name, dtype):
     (x, w), bias = operands(*shape, "fp8_row", name), normal(shape[1])
     got = jaxq.linear(x, w, bias, out_dtype=dtype, backend="mosaic")
@@ -219,6 +220,7 @@ def test_every_kind_of_activation(kind, name, backend):
 
 
 @pytest.mark.unoptimized
+@pytest.mark.slow
 def test_mosaic_pads_k_and_takes_f32_rows_in_parts():
     x, (_, w), bias = normal((3, 70), F32), operands(1, 8, 70, w_format="mxfp4"), normal(8)
     assert_product(jaxq.linear(x, w, bias, backend="mosaic"), exact_product(x, w, bias), 1e-6)
@@ -300,6 +302,7 @@ def test_lossless_twin(backend):
         assert not jaxq.lossless_twin(inexact, backend=backend)[1]
 
 
+@pytest.mark.slow
 def test_packed_weights_under_vmap_and_with_fp8_output(backend):
     x, w = normal((2, 3, 64)), jaxq.quantize(normal((2, 8, 64), seed=1), "nvfp4")
     product = functools.partial(jaxq.linear, out_dtype=E4M3, backend=backend)

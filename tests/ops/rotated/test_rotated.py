@@ -125,6 +125,7 @@ def test_any_even_width(backend):
 
 
 @every_backend
+@pytest.mark.slow
 def test_the_fused_layer_is_its_two_steps(backend):
     x, gain, w = normal((5, 320)), normal(320, seed=1), normal((24, 320), seed=2)
     x[1], x[2, 3] = 0, np.inf
