@@ -35,7 +35,7 @@ def cases() -> Iterator[Case]:
             yield case(f"{op.__name__} {format}", functools.partial(op, format=format), _matrix)
     by_row = functools.partial(jaxq.quantize, format="fp8_row")
     yield case("quantize fp8_row, 4096x14336", by_row, lambda: [randn(4096, 14336)])
-    yield case("dequantize nvfp4", jaxq.dequantize, lambda: [torch_bridge.quantize(*_matrix(), "nvfp4")])
+    yield case("dequantize nvfp4", jaxq.dequantize, lambda: [torch_bridge.quantize(randn(*SHAPE), "nvfp4")])
     yield case("swiglu_qdq", jaxq.swiglu_qdq, lambda: _matrix() + _matrix())
     yield case("training's maxima", _step(quantizers.maxima), lambda: [*_matrix(), None])
     for each in map(jaxq.get_format, ("fp8", "fp8_1x128", "fp8_128x128")):

@@ -1,5 +1,6 @@
 """FP8 training, and quantization-aware training in MX formats and NVFP4."""
 
+from jaxq.training.experts import grouped_linear, moe
 from jaxq.training.gradient import linear
 from jaxq.training.passes import backward, forward, quantized_weight, saved_weight
 from jaxq.training.recipes import Recipe, get_recipe, recipe_names
@@ -15,7 +16,9 @@ __all__ = [
     "backward",
     "forward",
     "get_recipe",
+    "grouped_linear",
     "linear",
+    "moe",
     "new_state",
     "quantized_weight",
     "recipe_names",

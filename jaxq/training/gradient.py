@@ -69,10 +69,10 @@ def linear(
     scales = None if state is None else scales_of(state[...], recipe)
     specs = tuple(None if each is None else jax.typeof(each).sharding.spec for each in (x, w, bias))
     static = _Static(recipe, bool(transposed), axis_name, backend, w.dtype, None if bias is None else bias.dtype, specs)
-    return _linear(static, *_varying_alike(x, w, bias), scales, state, key)
+    return _linear(static, *varying_alike((x, w, bias)), scales, state, key)
 
 
-def _varying_alike(*arrays: jax.Array | None) -> tuple[jax.Array | None, ...]:
+def varying_alike(arrays: PyTree) -> PyTree:
     """Under `shard_map`, JAX then sums the gradient of what was the same on every device."""
     varying = frozenset().union(*(jax.typeof(each).mat.varying for each in jax.tree.leaves(arrays)))
     return jax.tree.map(

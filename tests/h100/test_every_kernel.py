@@ -26,6 +26,10 @@ def expert_layer(x, w, ids):
     return jaxq.moe(x, jaxq.Experts(w, w, w), ids, x[:, :2])
 
 
+def weight_gradient(x, w, sizes):
+    return jax.vjp(lambda w: jaxq.training.grouped_linear(x, w, sizes), w)[1](x)
+
+
 def users_kernel(x):
     rounded = functools.partial(jaxq.tile.fake_quantize, format="fp8", layout="wgmma")
     return jaxq.amax(in_mosaic(rounded, x, BF16, layout="wgmma", interpret=False))
@@ -47,6 +51,7 @@ CASES = {
         [quantized(X.shape, "fp8_1x128"), quantized((2, *X.shape), "fp8_128x128"), SIZES],
         "pdl_matmul clear_rows",
     ),
+    "weight gradient": (weight_gradient, [X, wide(2, *X.shape), SIZES], "cast pdl_matmul"),
     "rmsquant": (jaxq.rmsquant, [FEW, *rmsquant_inputs(FEW.shape)[1:]], "rmsquant"),
     "rotated": (jaxq.rotated_linear, [jax.eval_shape(jaxq.quantize_rotated, X)] * 2, "pdl_matmul_codebook"),
     "a user's": (users_kernel, [wide(128, 128)], "amax"),

@@ -26,7 +26,6 @@ from jaxq.gpu.mosaic.indices import Index
 from jaxq.gpu.mosaic.scheduler import CLUSTER_AXIS, GRID_AXIS, TileScheduler, WorkTile
 from jaxq.gpu.mosaic.tiling import Tiling
 from jaxq.runtime import private_jax
-from jaxq.runtime.groups import Groups
 from jaxq.runtime.kernel import PDL_PREFIX
 from jaxq.runtime.shapes import round_up
 
@@ -174,8 +173,8 @@ def launch(
     tile = scheduler.tile
     registers, uses_pdl = _REGISTERS.get(tile.warpgroups), not interpret and jax.__version_info__ >= (0, 11)
 
-    def kernel(inputs: Inputs, groups: Groups | None, out_gmem: Ref, *, ring: PyTree, scratch: PyTree) -> None:
-        pipeline = Pipeline(dataclasses.replace(scheduler, groups=groups), *ring)
+    def kernel(inputs: Inputs, tables: PyTree, out_gmem: Ref, *, ring: PyTree, scratch: PyTree) -> None:
+        pipeline = Pipeline(scheduler.reading(tables), *ring)
         warpgroup = lax.axis_index(_WARPGROUP_AXIS)
         if uses_pdl:
             plgpu.griddepcontrol_wait()
@@ -209,7 +208,7 @@ def launch(
         kernel_name=f"{PDL_PREFIX if uses_pdl else 'jaxq_'}{name}",
         compiler_params=COMPILER_PARAMS,
         interpret=private_jax.mosaic_interpreter() if interpret else None,
-    )(inputs, scheduler.groups)
+    )(inputs, scheduler.tables)
 
 
 def _ring(tile: Tiling, operands: Sequence[Staged], scratch: PyTree) -> PyTree:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxq.formats.typing import Memory, PyTree
 from jaxq.gpu.mosaic.indices import Index, divide, split
 from jaxq.gpu.mosaic.tiling import Tiling
 from jaxq.runtime.groups import Groups
@@ -48,6 +49,15 @@ class TileScheduler:
     sm_count: int
     batch: int = 1
     groups: Groups | None = None
+
+    @property
+    def tables(self) -> PyTree:
+        """The arrays that it reads."""
+        return self.groups
+
+    def reading(self, tables_gmem: PyTree) -> Self:
+        """The same inside a kernel."""
+        return dataclasses.replace(self, groups=tables_gmem)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -107,6 +117,23 @@ class SplitKScheduler(TileScheduler):
 
     def _locate(self, index: jax.Array) -> WorkTile:
         return super()._locate(index)._replace(matrix=jnp.int32(0))
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedScheduler(SplitKScheduler):
+    """The parts of K start at `bounds`, int32 [batch + 1], which count stages."""
+
+    bounds: Memory = None
+
+    @property
+    def tables(self) -> PyTree:
+        return self.bounds
+
+    def reading(self, tables_gmem: PyTree) -> Self:
+        return dataclasses.replace(self, bounds=tables_gmem)
+
+    def k_range(self, work: WorkTile) -> tuple[Index, Index]:
+        return self.bounds[work.member], self.bounds[work.member + 1]
 
 
 class PairScheduler(TileScheduler):

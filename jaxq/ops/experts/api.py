@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -63,11 +63,16 @@ def _checked(
     if not isinstance(experts, Experts):
         raise TypeError(f"experts is a {type(experts).__name__}; pass jaxq.Experts(gate, up, down)")
     experts.check()
-    x, ids = arguments.array("x", x), arguments.integers("ids", ids, -1, len(experts) - 1)
-    if x.shape[-1] != experts.down.shape[1] or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
-        raise ValueError(
-            f"x has shape {x.shape} and ids {ids.shape}, but they must be [..., {experts.down.shape[1]}] and [..., k]"
-        )
+    return checked_tokens(x, experts.down.shape, ids, weights)
+
+
+def checked_tokens(
+    x: ArrayLike, down_shape: Sequence[int], ids: ArrayLike, weights: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    count, hidden, _ = down_shape
+    x, ids = arguments.array("x", x), arguments.integers("ids", ids, -1, count - 1)
+    if x.shape[-1] != hidden or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(f"x has shape {x.shape} and ids {ids.shape}, but they must be [..., {hidden}] and [..., k]")
     return x, ids, arguments.shaped("weights", arguments.array("weights", weights), ids.shape, "that of ids")
 
 

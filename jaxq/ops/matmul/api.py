@@ -232,14 +232,7 @@ def grouped_linear(
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     x, w = arguments.operand("x", x), arguments.operand("w", w)
-    if x.ndim != 2 or w.ndim != 3 or w.shape[2] != x.shape[1] or not w.shape[0]:
-        raise ValueError(
-            f"x has shape {x.shape} and w {w.shape}, but they must be [M, K] and [E, N, K], with E above 0"
-        )
-    sizes = arguments.integers("group_sizes", group_sizes, 0, x.shape[0])
-    arguments.shaped("group_sizes", sizes, w.shape[:1], "one for each expert")
-    if arguments.is_visible(group_sizes) and (total := np.asarray(group_sizes).sum()) > x.shape[0]:
-        raise ValueError(f"group_sizes add up to {total}, but x has only {x.shape[0]} rows")
+    sizes = checked_groups(x, w, group_sizes)
     bias = arguments.bias_for(bias, w)
     if isinstance(x, QArray) and (act_format is not None or x.format.block[0] not in (1, None)):
         raise ValueError(f"x is quantized to {x.format.name}; its blocks must be of one row, and act_format left out")
@@ -248,6 +241,18 @@ def grouped_linear(
         x = arguments.quantizable(x, act_format)
     out_dtype = arguments.out_dtype_for(out_dtype, x)
     return _grouped_linear(target_for("grouped_linear", backend, x, w), act_format, out_dtype, x, w, bias, sizes)
+
+
+def checked_groups(x: Operand, w: Operand, group_sizes: ArrayLike) -> jax.Array:
+    if x.ndim != 2 or w.ndim != 3 or w.shape[2] != x.shape[1] or not w.shape[0]:
+        raise ValueError(
+            f"x has shape {x.shape} and w {w.shape}, but they must be [M, K] and [E, N, K], with E above 0"
+        )
+    sizes = arguments.integers("group_sizes", group_sizes, 0, x.shape[0])
+    arguments.shaped("group_sizes", sizes, w.shape[:1], "one for each expert")
+    if arguments.is_visible(group_sizes) and (total := np.asarray(group_sizes).sum()) > x.shape[0]:
+        raise ValueError(f"group_sizes add up to {total}, but x has only {x.shape[0]} rows")
+    return sizes
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

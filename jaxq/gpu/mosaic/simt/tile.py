@@ -1,6 +1,7 @@
 """An array that is spread over a CTA's registers."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Self
 
@@ -50,21 +51,20 @@ class Tile:
 
     def broadcast(self, shape: Sequence[int], axes: Sequence[int]) -> Self:
         """Its own axes become these."""
-        own, layout = dict(zip(axes, self.layout.axes, strict=True)), Layout.of([None] * 64, shape)
+        own, layout = dict(zip(axes, self.layout.axes, strict=True)), Layout.of(itertools.repeat(None), shape)
         return dataclasses.replace(
             self, layout=Layout(tuple(own.get(axis) or places for axis, places in enumerate(layout.axes)))
         )
 
     def moved(self, layout: Layout) -> Self:
         """The same values, as a fragment in another layout."""
-        pairs = [(old, new) for old, new in zip(self.layout.places, layout.places, strict=True) if old is not None]
-        if all(old == new for old, new in pairs):
+        pairs = list(zip(self.layout.places, layout.places, strict=True))
+        if all(old in (None, new) for old, new in pairs):
             return self.taken(np.broadcast_to(self.layout.register_numbers, layout.register_numbers.shape), layout)
-        (old, new), kept = zip(*pairs, strict=True), zip(self.layout.places, layout.places, strict=True)
-        registers = self.cta.exchange(
-            self.moved(self.layout).registers, 2 ** len(old), self.slots(old), self.slots(new)
-        )
-        exchanged = layout.with_places(None if before is None else place for before, place in kept)
+        written, read = zip(*((old, new) for old, new in pairs if old is not None), strict=True)
+        fragment = self.moved(self.layout).registers
+        registers = self.cta.exchange(fragment, 2 ** len(written), self.slots(written), self.slots(read))
+        exchanged = layout.with_places(None if old is None else new for old, new in pairs)
         return dataclasses.replace(self, layout=exchanged, registers=registers).moved(layout)
 
     def slots(self, places: Places) -> Slots:

@@ -96,11 +96,7 @@ def linear(
     is_few = groups.height <= MOST_ROWS if groups else math.prod(x.shape[: 1 - w.ndim]) <= _MOST_FP6_ROWS
     if device.interprets or not is_few:
         w = without_fp6(w)
-    product, is_fp8 = Product.of(x, w, bias, groups), _are_fp8_blocks(x, w)
-    left, right = product.x, operands.as_bytes(product.w, is_fp8) if product.w.format else product.w
-    if isinstance(x, QArray):
-        left = operands.as_bytes(left, is_fp8) if is_fp8 else operands.in_bf16(x)
-    product = dataclasses.replace(product, x=left, w=right)
+    product = product_of(x, w, bias, groups)
     parts = tiles.parts_of_k(product)
     if fusion:
         product = _fused(product, fusion, parts)
@@ -111,6 +107,15 @@ def linear(
     out = multiply(product, mainloops, tile, F32 if out_dtype in FP8_DTYPES else out_dtype, device, parts)
     out = out.reshape(*result_shape(x, w, groups)[:-1], -1)
     return epilogue(out, jnp.float32(1), None, out_dtype) if out_dtype in FP8_DTYPES else out
+
+
+def product_of(x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None) -> Product:
+    """With its operands as the mainloops read them."""
+    product, is_fp8 = Product.of(x, w, bias, groups), _are_fp8_blocks(x, w)
+    left, right = product.x, operands.as_bytes(product.w, is_fp8) if product.w.format else product.w
+    if isinstance(x, QArray):
+        left = operands.as_bytes(left, is_fp8) if is_fp8 else operands.in_bf16(x)
+    return dataclasses.replace(product, x=left, w=right)
 
 
 def multiply(
