@@ -63,7 +63,7 @@ class _Mma(_OnLevels, MmaMainloop):
         """A word of w's codes and two of x's levels make one `mma`."""
         eights, rows = self.tile.m // 8, len(self.w_rows)
         lines = [f".reg .b32 w<{4 * rows}>, a<4>, b<{8 * eights}>, address;"]
-        lines += [load_16_bytes("w", 4 * row, "$w", 0, 8 * row * self.w_smem.shape[-1]) for row in range(rows)]
+        lines += [load_16_bytes("w", 4 * row, "$w0", 0, 8 * row * self.w_smem.shape[-1]) for row in range(rows)]
         for number, half in itertools.product(range(eights), (0, 1)):
             lines.append(load_16_bytes("b", 8 * number + 4 * half, "$x", 16 * half, 8 * number * SWIZZLE_BYTES))
         for word, row in itertools.product(range(4), range(0, rows, 2)):
