@@ -8,6 +8,7 @@ import pytest
 
 import jaxq
 from jaxq.ops.matmul import fp8_copy
+from jaxq.ops.matmul.mosaic.packed.decode import Decoder
 from tests import oracle
 from tests.ops.matmul.support import operands, tolerance, uneven_weight
 from tests.oracle import F16, F32
@@ -23,6 +24,12 @@ ROWS = [3, pytest.param(300, marks=pytest.mark.gpu)]
 def test_f16_rows(name, rows):
     x, w = normal((rows, 576), F16), uneven_weight(200, 576, name)
     assert_product(jaxq.linear(x, w, out_dtype=F32, backend="mosaic"), exact_product(x, w), 1e-5)
+
+
+@pytest.mark.parametrize(("name", "code"), [("int4_1x32", -8), ("mxfp8", 448), ("mxfp8_e5m2", 57344)])
+def test_f16_holds_the_farthest_code_under_the_largest_scale(name, code):
+    headroom = Decoder(jaxq.get_format(name), F16).headroom
+    assert abs(code) * 2**headroom <= 65504 < abs(code) * 2 ** (headroom + 1)
 
 
 def with_falling_scales(name, octaves):

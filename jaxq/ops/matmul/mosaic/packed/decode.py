@@ -53,7 +53,8 @@ class Decoder:
 
     @property
     def headroom(self) -> int:
-        return _room(max(1.0, self.format.codes.largest / self.unit), self.dtype)
+        farthest = math.ceil(self.format.codes.largest + self.format.codes.overshoot)  # INT4 reaches -8.
+        return _room(max(1.0, farthest / self.unit), self.dtype)
 
     def pair(self, target: str, source: str, position: int) -> str:
         """Two codes: the bytes in half 0 or 1 of `source`, nibble 0 or 1 of each half, or its low 12 bits."""
