@@ -49,8 +49,6 @@ def exact(x, w, sizes, bias=None):
 @pytest.mark.parametrize("name", ["bf16", "fp8_128x128", "mxfp4", "nvfp4", "blocks"])
 @pytest.mark.slow
 def test_every_format(name, sizes, backend):
-    if (name, backend) == ("bf16", "mosaic"):
-        pytest.skip("Mosaic takes packed weights only")
     n = 72 if len(sizes) == 4 and sizes[1] == 19 else 456
     x, w, bias = (
         normal((sum(sizes) + 2, 192)),
@@ -121,7 +119,11 @@ def test_empty_experts_and_spare_rows_get_no_gradient(backend):
 
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
-    [((3, 0, 2), BF16), *(pytest.param((rows, 9, 2 * rows), F16, marks=pytest.mark.gpu) for rows in (40, 90, 700))],
+    [
+        ((3, 0, 2), BF16),
+        pytest.param((3, 0, 2), F32, marks=pytest.mark.gpu),
+        *(pytest.param((rows, 9, 2 * rows), F16, marks=pytest.mark.gpu) for rows in (40, 90, 700)),
+    ],
 )
 @pytest.mark.unoptimized
 def test_wide_experts_in_mosaic(sizes, dtype):

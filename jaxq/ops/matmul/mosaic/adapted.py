@@ -1,7 +1,8 @@
-"""Products that the packed kernel takes only after a copy: of x into bf16 parts, or of both operands to pad K."""
+"""Products that the packed kernel takes only after a copy of their operands: into bf16 parts, or to pad K."""
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 
@@ -21,8 +22,8 @@ from jaxq.runtime.shapes import pad_to, round_up
 
 
 def cannot_run(x: Operand, w: Operand, _bias: object, groups: Groups | None, **options: object) -> str | None:
-    parts, w = jax.eval_shape(lambda x, w: _adapted(x, w, groups), x, w)
-    return packed.cannot_run(parts[0], w, None, groups, **options)  # type: ignore[arg-type]
+    x, w = jax.eval_shape(lambda x, w: _adapted(x, w, groups)[0], x, w)
+    return packed.cannot_run(x, w, None, groups, **options)  # type: ignore[arg-type]
 
 
 def yields_to_triton(x: Operand, w: Operand, _bias: object, groups: Groups | None, **_options: object) -> str:
@@ -39,29 +40,33 @@ def linear(
     fast_accum: bool,
     device: Device,
 ) -> jax.Array:
-    parts, w = _adapted(x, w, groups)
-    product = functools.partial(packed.linear, w=w, groups=groups, fast_accum=fast_accum, device=device)
-    *smaller, largest = parts
+    product = functools.partial(packed.linear, groups=groups, fast_accum=fast_accum, device=device)
+    *smaller, largest = _adapted(x, w, groups)
     if not smaller:
-        return product(largest, bias=bias, out_dtype=out_dtype)
-    sums = [*(product(each, bias=None, out_dtype=F32) for each in smaller), product(largest, bias=bias, out_dtype=F32)]
+        return product(*largest, bias, out_dtype=out_dtype)
+    sums = [*(product(*each, None, out_dtype=F32) for each in smaller), product(*largest, bias, out_dtype=F32)]
     # A part of zero times an infinite weight must not spoil the sum.
     total = jnp.where(jnp.isfinite(sums[-1]), functools.reduce(operator.add, sums), sums[-1])
     return reference.epilogue_in_xla(total, jnp.float32(1), None, out_dtype)
 
 
-def _adapted(x: Operand, w: Operand, groups: Groups | None) -> tuple[list[Operand], Operand]:
-    """Operands that add up to x, the smallest first; and w."""
+def _adapted(x: Operand, w: Operand, groups: Groups | None) -> list[tuple[Operand, Operand]]:
+    """Pairs of operands whose products add up to that of x and w, the largest last."""
     x, w = (_padded(each, round_up(w.shape[-1], packed.K_MULTIPLE)) for each in (x, w))
     if packed.cannot_take(x, w, groups) is None:
-        return [x], w
-    rest = reference.decode(x) if isinstance(x, QArray) else widen(x)
+        return [(x, w)]
+    return list(itertools.product(_bf16_parts(x), [w] if isinstance(w, QArray) else _bf16_parts(w)))
+
+
+def _bf16_parts(operand: Operand) -> list[Operand]:
+    """They add up to it exactly, the smallest first."""
+    rest, dtype = (reference.decode(operand), F32) if isinstance(operand, QArray) else (widen(operand), operand.dtype)
     parts: list[Operand] = []
-    for _ in range(2 if not isinstance(x, QArray) and x.dtype == F16 else 3):
+    for _ in range({BF16: 1, F16: 2}.get(dtype, 3)):
         high = jnp.where(jnp.isnan(rest), rest, from_bits(to_bits(rest) & -0x10000))
         parts.insert(0, high.astype(BF16))
         rest = jnp.where(jnp.isfinite(rest), rest - high, 0)
-    return parts, w
+    return parts
 
 
 def _padded(operand: Operand, k: int) -> Operand:
