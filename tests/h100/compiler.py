@@ -27,6 +27,11 @@ class Compiled:
     temporary_bytes: int
     all_ptx: str  # XLA's too.
 
+    @property
+    def products(self):
+        """How often the program launches one of our matmul kernels."""
+        return len(re.findall(r'custom_call_target="mosaic.*jaxq_pdl_matmul', self.hlo))
+
 
 H100 = "NVIDIA H100 80GB HBM3"
 

@@ -1,6 +1,7 @@
 """Programs compile for cards that no test has run on."""
 
 import functools
+from unittest import mock
 
 import jax
 import pytest
@@ -11,6 +12,7 @@ from jaxq.runtime.device import Device
 from jaxq.runtime.dispatch import Target
 from tests.h100.compiler import compile_for_h100, quantized
 from tests.oracle import BF16
+from tests.support import run_python
 
 pytest.importorskip("jax_plugins.xla_cuda13")
 
@@ -39,11 +41,19 @@ def test_an_h20_gets_hoppers_kernels():
     assert any("quantize" in name for name in compiled.ptx)
 
 
-@pytest.mark.parametrize(("card", "capability"), [("B200", (10, 0)), ("L40S", (8, 9))])
-def test_the_memory_bound_kernels_in_mosaic(card, capability, monkeypatch):
+def mosaic_ptx_for(card, capability):
     """Mosaic asks a card that is present for its generation."""
-    monkeypatch.setattr("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: capability)
     target = Target("fake_quantize", "mosaic", Device(card, capability))
     kernel = functools.partial(target.run, reference.fake_quantize, format=jaxq.get_format("mxfp8"), dtype=X.dtype)
-    compiled = compile_for_h100(kernel, X, None, None, card=f"NVIDIA {card}", major=capability[0], minor=capability[1])
-    assert f".target sm_{capability[0]}{capability[1]}" in compiled.ptx["jaxq_fake_quantize_mxfp8_mosaic_gpu_kernel"]
+    with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=capability):
+        compiled = compile_for_h100(
+            kernel, X, None, None, card=f"NVIDIA {card}", major=capability[0], minor=capability[1]
+        )
+    return compiled.ptx["jaxq_fake_quantize_mxfp8_mosaic_gpu_kernel"]
+
+
+@pytest.mark.parametrize(("card", "capability"), [("B200", (10, 0)), ("L40S", (8, 9))])
+def test_the_memory_bound_kernels_in_mosaic(card, capability):
+    """In a fresh process, since Mosaic's assembler fails on a newer generation than it has seen before."""
+    ptx = run_python(f"from {__name__} import mosaic_ptx_for; print(mosaic_ptx_for({card!r}, {capability}))")
+    assert f".target sm_{capability[0]}{capability[1]}" in ptx

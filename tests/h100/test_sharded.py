@@ -40,7 +40,7 @@ def mlp(mesh):
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
 def test_column_and_row_parallel(kind):
     compiled = mlp(eight(kind))
-    assert compiled.hlo.count('custom_call_target="mosaic') == 2
+    assert compiled.products == 2
     assert collectives(compiled.hlo) == ["all-reduce f32[16,4096]"]
 
 
@@ -50,7 +50,7 @@ def test_column_and_row_parallel_gradients_have_their_kernel():
 
     mesh, up, down = eight(), quantized((2048, 1024), "nvfp4"), quantized((1024, 2048), "nvfp4")
     shapes = on(mesh, (16, 1024)), on(mesh, up, "gpu"), on(mesh, down, None, "gpu")
-    assert compile_for_h100(pulled_back, *shapes, mesh=mesh).hlo.count('custom_call_target="mosaic') == 2
+    assert compile_for_h100(pulled_back, *shapes, mesh=mesh).products == 2
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_expert_layers(e, i, kind):
     )
     shapes = on(mesh, (4, 5120)), experts, on(mesh, (4, 3), dtype="int32"), on(mesh, (4, 3), dtype=F32)
     compiled = compile_for_h100(jaxq.moe, *shapes, mesh=mesh)
-    assert compiled.hlo.count('custom_call_target="mosaic') == 2
+    assert compiled.products == 2
     assert collectives(compiled.hlo) == ["all-reduce f32[4,3,5120]"]
 
 
@@ -78,7 +78,7 @@ def test_data_parallel_training():
     mesh = eight()
     shapes = on(mesh, (8192, 1024), "gpu"), on(mesh, (2048, 1024)), on(mesh, (8192, 2048), "gpu")
     compiled = compile_for_h100(both_passes, *shapes, mesh=mesh)
-    assert compiled.hlo.count('custom_call_target="mosaic') == 2
+    assert compiled.products == 2
     assert collectives(compiled.hlo) == ["all-reduce f32[2048,1024]", "all-reduce s32[2]"]  # The amaxes of x and g.
 
 
@@ -92,7 +92,7 @@ def training_step(mesh, recipe, up, down):
 
     weights = on(mesh, (1024, 4096), *up, dtype=F32), on(mesh, (4096, 1024), *down, dtype=F32)
     compiled = compile_for_h100(step, on(mesh, (8, 1024, 1024), "data"), weights, mesh=mesh)
-    assert compiled.hlo.count('custom_call_target="mosaic') == 6
+    assert compiled.products == 6
     return [
         (kind, dtype, math.prod(json.loads(shape))) for kind, dtype, shape in map(_parts, collectives(compiled.hlo))
     ]

@@ -117,11 +117,11 @@ class Fp8Rows(Emulated):
         assert isinstance(g, QArray)
         assert isinstance(x, QArray)
         unit = jnp.ones((1, 1), F32)
-        bare = (
+        g_codes, x_codes = (
             QArray(q.codes, unit, None, dataclasses.replace(FORMATS["fp8"], element=q.format.element)) for q in (g, x)
         )
         g_scales, x_scales = (q.scales[:, rows.bounds[:-1]].T for q in (g, x))
-        return self._ragged(*bare, rows) * (g_scales[:, :, None] * x_scales[:, None, :])
+        return self._ragged(g_codes, x_codes, rows) * (g_scales[:, :, None] * x_scales[:, None, :])
 
     def _both(self, values: jax.Array, format: Format | None, rows: Rows) -> tuple[Operand, Operand]:
         assert format
