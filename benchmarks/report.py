@@ -38,10 +38,9 @@ JAX and torch. Contestants take turns in one process, on random inputs that are 
 within a row.
 
 "Of ceiling" compares with a 1 GiB copy, counting each input once and each output once. Where a tensor-wide amax comes
-first, the input is read twice: those rows stand twice, by the bytes that move and by those that must. For a product
-that its arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast accumulation. Shapes are M
-x N x K, and the quantizers work on 16384x4096 in bf16. torch's block-scaled product is given its scales in its own
-layout.
+first, the input counts twice, unless the table's title says "by the bytes that must move". For a product that its
+arithmetic limits, it compares with `torch._scaled_mm` at 8192x8192x8192 with fast accumulation. Shapes are M x N x K,
+and the quantizers work on 16384x4096 in bf16. torch's block-scaled product is given its scales in its own layout.
 
 A model's step, and an expert layer, is a CUDA graph on both sides, timed with events so that the gaps between kernels
 count. The layer on `torch._grouped_mm` goes through `torch.compile`, and does not round its activations to FP8. XLA's
