@@ -43,7 +43,7 @@ class Device:
             return None
         if self.capability is None or self.capability < FP8_CARDS:
             return _needs_fp8(self.name)
-        if self.capability >= (11, 0):
+        if not HOPPER <= self.capability < (11, 0):  # On Ada, Mosaic asks ptxas for sm_89a, which does not exist.
             return f"cannot compile for {self.name}"
         if self.capability != HOPPER and not self.is_present:
             return "compiles ahead of time only for Hopper"

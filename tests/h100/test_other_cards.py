@@ -41,19 +41,20 @@ def test_an_h20_gets_hoppers_kernels():
     assert any("quantize" in name for name in compiled.ptx)
 
 
-def mosaic_ptx_for(card, capability):
+def mosaic_ptx_for_a_b200():
     """Mosaic asks a card that is present for its generation."""
-    target = Target("fake_quantize", "mosaic", Device(card, capability))
+    target = Target("fake_quantize", "mosaic", Device("B200", (10, 0)))
     kernel = functools.partial(target.run, reference.fake_quantize, format=jaxq.get_format("mxfp8"), dtype=X.dtype)
-    with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=capability):
-        compiled = compile_for_h100(
-            kernel, X, None, None, card=f"NVIDIA {card}", major=capability[0], minor=capability[1]
-        )
+    with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=(10, 0)):
+        compiled = compile_for_h100(kernel, X, None, None, card="NVIDIA B200", major=10)
     return compiled.ptx["jaxq_fake_quantize_mxfp8_mosaic_gpu_kernel"]
 
 
-@pytest.mark.parametrize(("card", "capability"), [("B200", (10, 0)), ("L40S", (8, 9))])
-def test_the_memory_bound_kernels_in_mosaic(card, capability):
-    """In a fresh process, since Mosaic's assembler fails on a newer generation than it has seen before."""
-    ptx = run_python(f"from {__name__} import mosaic_ptx_for; print(mosaic_ptx_for({card!r}, {capability}))")
-    assert f".target sm_{capability[0]}{capability[1]}" in ptx
+def test_the_memory_bound_kernels_in_mosaic():
+    """In a fresh process, since Mosaic assembles all kernels for the generation of its first."""
+    assert ".target sm_100" in run_python(f"from {__name__} import mosaic_ptx_for_a_b200 as ptx; print(ptx())")
+
+
+@pytest.mark.parametrize("capability", [(8, 9), (12, 0)])
+def test_mosaic_is_refused_where_it_does_not_compile(capability):
+    assert Device("this card", capability).cannot_run_mosaic_simt() == "cannot compile for this card"
