@@ -30,6 +30,11 @@ def swept_formats(*quick):
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks.get(name, [])) for name in oracle.FORMATS])
 
 
+def on_a_gpu_but(values, *everywhere):
+    """Parameters of which a CPU takes a few, where the others would repeat them."""
+    return [pytest.param(each, marks=() if each in everywhere else pytest.mark.gpu) for each in values]
+
+
 def whole_bytes(name, length):
     """An even length, or the next that FP6 can pack."""
     return length + length % 4 if "fp6" in name else length

@@ -45,9 +45,9 @@ def in_transformers_alone(kind, folder):
 @pytest.mark.parametrize(
     ("name", "format"),
     [
-        pytest.param(name, format, marks=() if (name, format) in QUICK else pytest.mark.slow)
+        pytest.param(name, format, marks=() if (name, format) in QUICK else marks)
         for name in ARCHITECTURES
-        for format in ("fp8", "nvfp4")
+        for format, marks in (("fp8", pytest.mark.gpu), ("nvfp4", pytest.mark.slow))
     ],
 )
 def test_every_route_gives_the_rounded_weights(name, format, jaxq_command, tmp_path):

@@ -10,7 +10,7 @@ import jaxq
 from jaxq.calibration import FallbackWarning, fit
 from tests import oracle
 from tests.oracle import BF16, E2M1, E4M3, F32
-from tests.support import assert_same_parts, normal
+from tests.support import assert_same_parts, normal, on_a_gpu_but
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.slow]
 
@@ -18,10 +18,8 @@ N, K = 40, 72  # Blocks at both edges are partial.
 W = normal((N, K), F32) * np.linspace(0.01, 1, N, dtype=F32)[:, None]
 X = normal((1024, K), F32, 1) @ (normal((K, K), F32, 2) * np.geomspace(1, 0.03, K, dtype=F32)[:, None])
 HESSIAN = X.T @ X
-_KINDS = "fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4", "int4_1x32"  # The others are alike.
-every_format = pytest.mark.parametrize(
-    "name", [each if each in _KINDS else pytest.param(each, marks=pytest.mark.gpu) for each in oracle.FORMATS]
-)
+_KINDS = "fp8_row", "fp8_128x128", "mxfp4", "nvfp4", "int4_1x32"
+every_format = pytest.mark.parametrize("name", on_a_gpu_but(oracle.FORMATS, *_KINDS))
 
 
 def error(q, x=None, w=W):

@@ -13,6 +13,7 @@ import jaxq
 import torch_bridge
 from jaxq.cli import calibration, language_model
 from tests.bridge.architectures import tiny
+from tests.support import on_a_gpu_but
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.slow]
 
@@ -37,7 +38,7 @@ def distance(name, folder):
     return (torch_bridge.load_model(folder, dtype=torch.float32)(TOKENS).logits - tiny(name)(TOKENS).logits).norm()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("name", on_a_gpu_but(["gpt2", "mixtral", "gpt_oss"], "gpt2", "gpt_oss"))
 def test_each_method_beats_the_last_in_files_of_the_same_form(name, jaxq_command, tmp_path):
     source, methods = saved(name, tmp_path / "source"), ("gptq", "search", "nearest")
     for method in methods:

@@ -13,7 +13,7 @@ import jaxq
 from jaxq.runtime import private_jax
 from tests import oracle
 from tests.oracle import BF16, F16, F32
-from tests.support import assert_same_bits, normal
+from tests.support import assert_same_bits, normal, on_a_gpu_but
 
 TILE = (128, 128)
 ON_A_GPU = {"triton with PTX": {"ptx": True}, "wgmma": {"layout": "wgmma"}}
@@ -72,7 +72,9 @@ def map_tiles(options):
     return functools.partial(in_mosaic, layout=options["layout"]) if "layout" in options else in_triton
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8_row", "fp8_32x32", "nvfp4", "mxfp6", "int4_1x32"])
+@pytest.mark.parametrize(
+    "name", on_a_gpu_but(["fp8", "fp8_row", "fp8_32x32", "nvfp4", "mxfp6", "int4_1x32"], "fp8_row", "nvfp4")
+)
 @pytest.mark.slow
 def test_a_tile_is_quantized_like_an_array(name, options, map_tiles):
     x = (normal((256, 128), F32) * np.geomspace(1e-3, 1e3, 256, dtype=F32)[:, None]).astype(F16)

@@ -77,7 +77,11 @@ def every_expert(x, stacks, biases, weights, ids, variant):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "variant", "error"),
-    [(None, "gpt_oss", 0.01), ("fp8_block", "deepseek_v41", 0.08), ("nvfp4", "gpt_oss", 0.3)],
+    [
+        (None, "gpt_oss", 0.01),
+        ("fp8_block", "deepseek_v41", 0.08),
+        pytest.param("nvfp4", "gpt_oss", 0.3, marks=pytest.mark.gpu),
+    ],
 )
 def test_every_gradient_of_a_layer(recipe, variant, error):
     x, g, weights = normal((50, 64), F32), normal((50, 64), F32, 1), np.abs(normal((50, 2), F32, 2))

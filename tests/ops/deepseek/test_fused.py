@@ -45,11 +45,8 @@ def test_swiglu_has_the_gradient_of_the_unrounded_function(backend):
         ((2048,), True),
         ((2, 9, 2048), False),
         ((37, 256), True),
-        ((5, 512), True),
-        ((3, 4096), True),
         ((37, 576), False),
         ((3, 640), True),
-        ((11, 1536), True),
         ((3, 2880), True),
         ((2, 14336), True),
         ((2, 16384), False),
@@ -57,7 +54,9 @@ def test_swiglu_has_the_gradient_of_the_unrounded_function(backend):
             pytest.param((rows, width), is_normed, marks=pytest.mark.gpu)
             for rows, width in (
                 (9001, 2048),
+                (5, 512),
                 (200, 1024),
+                (11, 1536),
                 (5003, 320),
                 (701, 3072),
                 (301, 4096),

@@ -12,7 +12,7 @@ from jaxq.ops.matmul.mosaic.packed.decode import Decoder
 from tests import oracle
 from tests.ops.matmul.support import operands, tolerance, uneven_weight
 from tests.oracle import F16, F32
-from tests.support import assert_product, exact_product, normal, swept_formats
+from tests.support import assert_product, exact_product, normal, on_a_gpu_but
 
 pytestmark = pytest.mark.unoptimized
 
@@ -20,7 +20,7 @@ ROWS = [3, pytest.param(300, marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("rows", ROWS)
-@swept_formats("mxfp4")
+@pytest.mark.parametrize("name", on_a_gpu_but(oracle.FORMATS, "mxfp4"))  # The interpreter decodes all alike.
 def test_f16_rows(name, rows):
     x, w = normal((rows, 576), F16), uneven_weight(200, 576, name)
     assert_product(jaxq.linear(x, w, out_dtype=F32, backend="mosaic"), exact_product(x, w), 1e-5)

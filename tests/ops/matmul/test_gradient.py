@@ -17,7 +17,7 @@ from jaxq.runtime.transposes import with_transpose
 from tests import oracle
 from tests.ops.matmul.support import operands, uneven_weight
 from tests.oracle import BF16, F32
-from tests.support import assert_product, every_backend, normal, swept_formats
+from tests.support import assert_product, every_backend, normal, on_a_gpu_but
 
 pytestmark = pytest.mark.unoptimized
 
@@ -46,7 +46,7 @@ def test_gradient_of_a_floating_point_weight():
 
 
 @pytest.mark.parametrize("shape", [(3, 192, 320), pytest.param((700, 2624, 1088), marks=pytest.mark.gpu)], ids=str)
-@swept_formats("nvfp4")
+@pytest.mark.parametrize("name", on_a_gpu_but(oracle.FORMATS, "nvfp4", "int4_1x32"))
 def test_the_gradient_in_bf16_rows(name, shape):
     g, w = normal((2, *shape[:2])), uneven_weight(*shape[1:], name)
     has_kernel = "jaxq_linear_map" in str(jax.make_jaxpr(functools.partial(pulled_back, backend="mosaic"))(g, w))

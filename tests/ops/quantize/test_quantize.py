@@ -12,7 +12,15 @@ from hypothesis import strategies as st
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, F16, F32
-from tests.support import assert_same_bits, assert_same_parts, every_pattern, normal, swept_formats, whole_bytes
+from tests.support import (
+    assert_same_bits,
+    assert_same_parts,
+    every_pattern,
+    normal,
+    on_a_gpu_but,
+    swept_formats,
+    whole_bytes,
+)
 
 NAMES = list(oracle.FORMATS)
 
@@ -48,7 +56,7 @@ def test_e2m1_casts_of_every_pattern(dtype, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("dtype", on_a_gpu_but([BF16, F16], BF16))
 @swept_formats()
 def test_every_pattern_in_blocks(name, dtype, backend):
     """In order, each block has its own magnitude: subnormals, the largest values, infinities and NaNs included."""
