@@ -12,6 +12,7 @@ import torch_bridge
 from jaxq.calibration import FallbackWarning
 from tests.bridge.architectures import tiny
 from tests.bridge.support import assert_same, randn
+from tests.support import on_a_gpu_but
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.slow]
 
@@ -52,7 +53,9 @@ def test_each_layer_is_fitted_on_what_the_packed_ones_before_it_give(device):
 
 
 @pytest.mark.filterwarnings("ignore::jaxq.calibration.FallbackWarning")
-@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe", "gpt_oss", "llama4"])
+@pytest.mark.parametrize(
+    "name", on_a_gpu_but(["llama", "gpt2", "qwen3_moe", "gpt_oss", "llama4"], "qwen3_moe", "gpt_oss")
+)
 def test_gptq_beats_the_search_which_beats_plain_rounding(name):
     batches = [{"input_ids": tokens(seed)} for seed in range(2)]
     models = [torch_bridge.quantize_model(tiny(name), "nvfp4", calibration=each) for each in (batches, "search", None)]

@@ -12,7 +12,7 @@ import jaxq
 import torch_bridge
 from tests import oracle
 from tests.bridge.support import assert_same, randn, to_numpy
-from tests.support import assert_product, exact_product
+from tests.support import assert_product, exact_product, on_a_gpu_but
 from torch_bridge.runtime import buckets, plans
 from torch_bridge.runtime.cache import Cache
 
@@ -139,7 +139,7 @@ def test_after_a_warm_up_no_length_compiles(is_compiled, device, compiles):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["fp8_delayed", "fp8_block", "nvfp4"])
+@pytest.mark.parametrize("recipe", on_a_gpu_but(["fp8_delayed", "fp8_block", "nvfp4"], "fp8_delayed"))
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_one_graph_serves_every_length(recipe, device, monkeypatch):
     pad_from_now_on(monkeypatch)

@@ -11,7 +11,7 @@ import pytest
 import jaxq
 from tests import oracle
 from tests.oracle import BF16, E4M3, F16, F32
-from tests.support import assert_product, assert_same_bits, exact_product, exactly_summable, normal
+from tests.support import assert_product, assert_same_bits, exact_product, exactly_summable, normal, on_a_gpu_but
 
 pytestmark = pytest.mark.unoptimized
 
@@ -46,7 +46,9 @@ def exact(x, w, sizes, bias=None):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["bf16", "fp8_128x128", "mxfp4", "nvfp4", "blocks"])
+@pytest.mark.parametrize(
+    "name", on_a_gpu_but(["bf16", "fp8_128x128", "mxfp4", "nvfp4", "blocks"], "bf16", "mxfp4", "blocks")
+)
 @pytest.mark.slow
 def test_every_format(name, sizes, backend):
     n = 72 if len(sizes) == 4 and sizes[1] == 19 else 456

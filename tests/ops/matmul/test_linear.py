@@ -22,6 +22,7 @@ from tests.support import (
     assert_same_parts,
     exact_product,
     normal,
+    on_a_gpu_but,
     swept_formats,
     whole_bytes,
 )
@@ -279,7 +280,7 @@ def test_a_slice_of_a_large_weight_gives_the_same_bits(name, rows, backend):
     assert_same_bits(jaxq.linear(x, part, out_dtype=F32, backend=backend), whole[:, 256:512])
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8_32x32", "nvfp4"])
+@pytest.mark.parametrize("name", on_a_gpu_but(["fp8", "fp8_32x32", "nvfp4"], "fp8", "nvfp4"))
 @pytest.mark.slow
 def test_batched(name, backend):
     x, w = normal((5, 3, 192)), jaxq.quantize(normal((3, 40, 192), seed=1), name)
