@@ -147,7 +147,7 @@ class Packed(Entry):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return _values_shape(self.stored, self.format)
+        return self.format.values_shape(self.stored.shape)
 
     def check(self) -> None:
         self._scales(None, None, ())
@@ -210,7 +210,7 @@ def packed(
             f"is {codes.dtype}, with {scales.dtype} scales in {scales.name!r} "
             f"and {extra} a global scale, which fits none of: {names}"
         )
-    shapes = {each: each.scales_shape(_values_shape(codes, each)) for each in typed}
+    shapes = {each: each.scales_shape(each.values_shape(codes.shape)) for each in typed}
     for format, shape in shapes.items():
         if scales.shape in _spellings(shape, format):
             return Packed(name, codes, views.reshaped(scales, shape), format, global_scale)
@@ -256,10 +256,6 @@ def _for_device(stored: Stored, rows: Span | None, columns: Span | None, leading
     if is_whole and ((stored.is_shared and stored.start % ALIGNMENT == 0) or home_of().platform != "cpu"):
         return stored.mapped()
     return stored.read(rows, columns, leading)
-
-
-def _values_shape(codes: Stored, format: Format) -> tuple[int, ...]:
-    return format.values_shape(codes.shape)
 
 
 def _has_types(codes: Stored, scales: Stored, format: Format) -> bool:
