@@ -27,10 +27,13 @@ class Compiled:
     temporary_bytes: int
     all_ptx: str  # XLA's too.
 
+    def launches(self, kernel):
+        """Of the Mosaic kernels whose names start like that."""
+        return len(re.findall(rf'custom_call_target="mosaic.*jaxq_{kernel}', self.hlo))
+
     @property
     def products(self):
-        """How often the program launches one of our matmul kernels."""
-        return len(re.findall(r'custom_call_target="mosaic.*jaxq_pdl_matmul', self.hlo))
+        return self.launches("pdl_matmul")
 
 
 H100 = "NVIDIA H100 80GB HBM3"

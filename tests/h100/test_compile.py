@@ -243,7 +243,7 @@ def test_an_expert_layer_is_five_kernels_and_little_memory(shape, name, options,
 
 def test_a_training_step_compiles_for_ragged_rows():
     x, w = (jax.ShapeDtypeStruct((rows, 134), BF16) for rows in (4, 132))
-    assert any("cast" in name for name in compile_for_h100(jaxq.training.forward, x, w).ptx)
+    assert compile_for_h100(jaxq.training.forward, x, w).launches("cast") == 2
 
 
 def test_markov_logits_use_the_tensor_cores():
