@@ -4,13 +4,14 @@ A bare `pallas_call` fails `shard_map`'s checks, must know its platform while tr
 offsets under `vmap`, and warns of Pallas Triton's deprecation from inside the caller's `jit`.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence, Set
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Effect, Primitive
+from jax.extend.core import ClosedJaxpr, Effect, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
 from jaxq.formats.typing import AnyArray, PyTree
@@ -31,6 +32,7 @@ def call_kernel(
     leaves, structure = jax.tree.flatten(args)
     output_structures = []
 
+    @functools.cache  # One function is traced once.
     def flattened(function: Callable[..., PyTree]) -> Flat:
         def call(*leaves: jax.Array) -> list[jax.Array]:
             outputs, output_structure = jax.tree.flatten(function(*jax.tree.unflatten(structure, leaves)))
@@ -53,6 +55,7 @@ def _plain(avals: Sequence[AnyArray]) -> list[jax.core.ShapedArray]:
 
 
 def _trace(kernel: Flat, avals: Sequence[AnyArray]) -> ClosedJaxpr:
+    """JAX keeps the result, so lowering does not trace again."""
     with private_jax.unchecked_varying_axes():
         return jax.make_jaxpr(kernel)(*_plain(avals))
 
@@ -75,7 +78,7 @@ def _lowering(parameter: str) -> Callable[..., PyTree]:
             warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
             plain = context.replace(avals_in=_plain(context.avals_in))
             function = functions["partitioned" if private_jax.is_partitioned(context) else parameter]
-            results = mlir.lower_fun(function)(plain, *operands)
+            results = mlir.lower_fun(jaxpr_as_fun(_trace(function, plain.avals_in)))(plain, *operands)
         if plain.tokens_out is not None:
             context.set_tokens_out(plain.tokens_out)
         return results

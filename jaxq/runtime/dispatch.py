@@ -64,10 +64,10 @@ class Target:
             return reference(*args, **options)
         definition = functools.partial(reference, **options)
         kernel = functools.partial(_kernels_beside(reference, backend)[reference].run, **options)
+        on = {device: functools.partial(kernel, device=device) for device in (self.device, CPU)}
         # A tracer does not tell where it lives: in a process with a GPU, this may yet be compiled for the CPU.
-        on_cpu = definition if self.backend is None else functools.partial(kernel, device=CPU)
-        partitioned = functools.partial(self._without_kernel, definition)
-        return call_kernel(functools.partial(kernel, device=self.device), on_cpu, partitioned, *args)
+        on_cpu = definition if self.backend is None else on[CPU]
+        return call_kernel(on[self.device], on_cpu, functools.partial(self._without_kernel, definition), *args)
 
     def backend_for(self, reference: Callable[Args, object], *args: Args.args, **options: Args.kwargs) -> str | None:
         """The one that `run` would use, or None if it would refuse."""
