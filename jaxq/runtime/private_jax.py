@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import numpy as np
 from jax._src import config, core, sharding_impls, xla_bridge
-from jax._src.lib import xla_client
+from jax._src.lib import _jax, xla_client
 from jax.interpreters.mlir import LoweringRuleContext
 from jax.sharding import AbstractMesh
 from jaxlib.mlir import ir
@@ -69,6 +69,11 @@ def new_cuda_client(device_index: int) -> xla_client.Client:
     return xla_client.make_c_api_client(
         "cuda", {"allocator": "platform", "preallocate": False, "visible_devices": [device_index]}, None
     )
+
+
+def from_dlpack(capsule: object, device: jax.Device) -> jax.Array:
+    """Memory that is ready to read, for a device of any client. `jax.dlpack` knows only the default ones."""
+    return _jax.dlpack_managed_tensor_to_buffer(capsule, device, None)
 
 
 def mosaic_interpreter() -> object:

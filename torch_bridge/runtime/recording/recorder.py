@@ -69,20 +69,17 @@ def _record(
     compiler: Compiler, inputs: Sequence[Aval], samples: Sequence[Tensor], context: driver.CUcontext
 ) -> Recording:
     device = samples[0].device
-    sharding, executable = jax.sharding.make_single_device_sharding(own_device(device)), compiler()
+    executable = compiler()
     check_program(executable.as_text() or "")
     memory: CStruct = executable.memory_analysis()
     if memory.argument_size_in_bytes > sum(each.size * each.dtype.itemsize for each in inputs):
         raise Unrecordable("JAX passes it arrays that it closes over; make them arguments")
-    needed = memory.argument_size_in_bytes + 2 * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
-    if torch.cuda.mem_get_info(device)[0] < needed + _PAGE * 4 * len(inputs):
-        torch.cuda.empty_cache()
 
     # Copies, since the caller's tensors may alias each other, and a replay must be seen not to read these.
-    arrays = [jax.device_put(np.zeros(each.shape, each.dtype), sharding) for each in inputs]
-    for array, sample in zip(arrays, samples, strict=True):
-        _bytes_of(array)[: sample.nbytes].copy_(as_bytes(sample))
-    torch.cuda.current_stream(device).synchronize()
+    arrays = list(map(_copy, samples, inputs))
+    needed = 2 * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
+    if torch.cuda.mem_get_info(device)[0] < needed + _PAGE * 4 * len(inputs):
+        torch.cuda.empty_cache()
     streams = []
     with marker.listening(lambda stream, _: streams.append(stream)):
         expected = jax.block_until_ready(executable(*arrays))
@@ -97,6 +94,18 @@ def _record(
         _bytes_of(array).fill_(_POISON)
     _verify(recording, samples, expected)
     return recording
+
+
+def _copy(sample: Tensor, like: Aval) -> jax.Array:
+    """Filled up with zeros, and on our own client."""
+    if not like.size:
+        return jax.device_put(np.zeros(like.shape, like.dtype), own_device(sample.device))
+    # A spare byte, so that the end of one copy is not taken for the start of the next.
+    data = sample.new_zeros(like.size * like.dtype.itemsize + 1, dtype=torch.uint8)[:-1]
+    data[: sample.nbytes].copy_(as_bytes(sample))
+    torch.cuda.current_stream(sample.device).synchronize()
+    copy = data.view(to_torch_dtype(like.dtype)).view(like.shape)
+    return private_jax.from_dlpack(torch.utils.dlpack.to_dlpack(copy), own_device(sample.device))
 
 
 def _capture(
