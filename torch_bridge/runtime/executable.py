@@ -3,13 +3,14 @@
 import math
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
 import jax
 import torch
 from torch import Tensor
 
+from torch_bridge.runtime import private
 from torch_bridge.runtime.buckets import Shape
 from torch_bridge.runtime.compilation import Compilation, settings
 from torch_bridge.runtime.devices import jax_device
@@ -20,6 +21,9 @@ from torch_bridge.runtime.transfer import as_bytes, to_jax, to_torch
 
 if TYPE_CHECKING:
     from torch_bridge.runtime.recording.replay import Recording
+
+# From the inputs' addresses to the output; or to None, with nothing done, in a thread that is on another device.
+DirectCall = Callable[[list[int]], Tensor | None]
 
 _warned: weakref.WeakSet[Program] = weakref.WeakSet()
 
@@ -70,6 +74,21 @@ class Executable:
         elif self._compiled is not None:
             self._run_through_dlpack(self._compiled, inputs, outputs)
         return outputs
+
+    def direct_call(self, inputs: Sequence[Tensor], output_shape: Shape) -> DirectCall | None:
+        """For inputs of these sizes, if they need no padding, and there is a recording with one output."""
+        if (recording := self._recording) is None or [t.numel() for t in inputs] != [a.size for a in self._inputs]:
+            return None
+        [(_, size, dtype)], strides = self._outputs, torch.empty(output_shape, device="meta").stride()
+
+        def call(addresses: list[int]) -> Tensor | None:
+            if not recording.is_current():
+                return None
+            output = private.empty_on_current_gpu(output_shape, strides, dtype)
+            recording.launch_at([*addresses, output.data_ptr()])
+            return output
+
+        return call if size == math.prod(output_shape) else None
 
     def _device_to_record_on(self) -> jax.Device | None:
         if self._device.type != "cuda" or self._is_capturing():

@@ -26,12 +26,10 @@ class Plan:
     Attributes:
         key: Finds the executable, which many plans may share.
         output_shapes: What the caller gets: the first elements of what the executable writes.
-        are_alike: For `shortcut`: whether tensors, and torch's modes, are as they were when it was made.
     """
 
     key: str
     output_shapes: Sequence[Shape]
-    are_alike: Callable[..., bool] = lambda *_: False
 
 
 class Call:
@@ -57,7 +55,7 @@ plans: Cache[Plan] = Cache(16384)
 executables: Cache[Executable] = Cache(1024)
 warm_ups: list[Callable[[Call], None]] = []  # While there is one, it compiles ahead for each new call with rows.
 has_warmed_up = False
-observer: contextvars.ContextVar[Callable[[Plan, Sequence[Tensor]], None] | None]
+observer: contextvars.ContextVar[Callable[[Plan, Executable, Sequence[Tensor]], None] | None]
 observer = contextvars.ContextVar("observer", default=None)
 _exact_rows: Cache[ExactRows] = Cache(4096)
 _cold_path = threading.RLock()
@@ -66,17 +64,17 @@ _cold_path = threading.RLock()
 def run(program: Program, tensors: Sequence[Tensor]) -> tuple[PyTreeDef, list[Tensor]]:
     """The result's structure and its leaves: new, contiguous tensors. The inputs may be overwritten at once."""
     signature = (program, *[(t.shape, t.dtype, t.device) for t in tensors])
-    if (found := find(signature)) is None:
+    if (found := _find(signature)) is None:
         with _cold_path:
             found = _make_plan(Call(program, tensors))
             plans.put(signature, found[0])
     plan, executable = found
     if (observe := observer.get()) is not None:
-        observe(plan, tensors)
+        observe(plan, executable, tensors)
     return executable.structure, executable(list(map(plain, tensors)), plan.output_shapes)
 
 
-def find(signature: Hashable) -> tuple[Plan, Executable] | None:
+def _find(signature: Hashable) -> tuple[Plan, Executable] | None:
     refuse_forked_process()
     plan = plans.get(signature)
     executable = None if plan is None else executables.get(plan.key)

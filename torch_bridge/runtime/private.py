@@ -142,3 +142,8 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 def current_stream(device_index: int) -> int:
     """`torch.cuda.current_stream(device_index).cuda_stream`, many times sooner."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def empty_on_current_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """`torch.empty_strided` as Inductor's code calls it, past the dispatcher."""
+    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]

@@ -3,14 +3,30 @@
 Each layer of each token pays for every step here, so one call of torch's own guards stands for all the checks.
 """
 
-import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_bridge.runtime import library, plans, private
-from torch_bridge.runtime.transfer import are_aligned, plain
+from torch_bridge.runtime.buckets import Shape
+from torch_bridge.runtime.cache import Cache
+from torch_bridge.runtime.devices import refuse_forked_process
+from torch_bridge.runtime.executable import DirectCall, Executable
+from torch_bridge.runtime.transfer import alignment_for, plain
+
+
+class Shortcut(NamedTuple):
+    are_alike: Callable[..., bool]  # Whether tensors, and torch's modes, are as they were when it was made.
+    alignment: int
+    direct_call: DirectCall | None
+    executable: Executable
+    output_shapes: Sequence[Shape]
+
+
+shortcuts: Cache[Shortcut] = Cache(1024)
 
 
 def call(
@@ -19,21 +35,27 @@ def call(
     """`forward(*inputs)`, which must return the result of one op, and depend on nothing but these arguments.
 
     If that op is seen to take the very bytes of the inputs and of `stored`, in that order, later calls go straight to
-    its plan. Layers with the same options and shapes share that.
+    its executable. Layers with the same options and shapes share that.
     """
     if type(x := inputs[0]) is not Tensor or private.is_forward_mode():
         return forward(*inputs)
     tensors = [*inputs, *[t for t in stored if t is not None]]
     gaps, weight = [t is None for t in stored], tensors[len(inputs)]
     key = options, x.shape, x.dtype, x.device, weight.shape, torch.is_grad_enabled(), *gaps
-    if (found := plans.find(key)) and found[0].are_alike(*tensors) and are_aligned(tensors):
-        return found[1](tensors, found[0].output_shapes)[0]
+    if (found := shortcuts.get(key)) and found.are_alike(*tensors):
+        refuse_forked_process()
+        addresses = [t.data_ptr() for t in tensors]
+        if not math.gcd(*addresses) % found.alignment:
+            if found.direct_call and (output := found.direct_call(addresses)) is not None:
+                return output
+            return found.executable(tensors, found.output_shapes)[0]
     if library.is_watched(tensors) or private.is_any_autocast_enabled():
         return forward(*inputs)
 
-    def remember(plan: plans.Plan, operands: Sequence[Tensor]) -> None:
+    def remember(plan: plans.Plan, executable: Executable, operands: Sequence[Tensor]) -> None:
         if _places(operands) == _places(tensors) and all(plain(t) is t for t in tensors):
-            plans.plans.put(key, dataclasses.replace(plan, are_alike=private.guards_of(tensors)))
+            direct_call, guards = executable.direct_call(tensors, plan.output_shapes[0]), private.guards_of(tensors)
+            shortcuts.put(key, Shortcut(guards, alignment_for(x), direct_call, executable, plan.output_shapes))
 
     token = plans.observer.set(remember)
     try:

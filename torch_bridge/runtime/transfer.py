@@ -1,6 +1,5 @@
 """Tensors across DLPack."""
 
-from collections.abc import Sequence
 from typing import overload
 
 import jax
@@ -72,18 +71,13 @@ def plain(t: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA can read it: compact, aligned, and without lazy flags. It is copied only if need be."""
     if t.layout is not torch.strided:
         raise RuntimeError(f"the tensor's layout is {t.layout}, which JAX cannot take; call .to_dense() first")
-    alignment = _CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT
-    if t.is_contiguous() and not (t.data_ptr() % alignment or t.is_neg() or t.is_conj()):
+    if t.is_contiguous() and not (t.data_ptr() % alignment_for(t) or t.is_neg() or t.is_conj()):
         return t
     return _unpacked(t).clone(memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
 
 
-def are_aligned(tensors: Sequence[torch.Tensor]) -> bool:
-    """They lie on one device."""
-    addresses = 0
-    for t in tensors:
-        addresses |= t.data_ptr()
-    return not addresses % (_CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT)
+def alignment_for(t: torch.Tensor) -> int:
+    return _CUDA_ALIGNMENT if t.is_cuda else _CPU_ALIGNMENT
 
 
 def as_bytes(t: torch.Tensor) -> torch.Tensor:

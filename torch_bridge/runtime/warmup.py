@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from torch_bridge.runtime import buckets, plans
+from torch_bridge.runtime import buckets, plans, shortcut
 from torch_bridge.runtime.executable import Executable
 from torch_bridge.runtime.typing import PyTree
 
@@ -39,6 +39,7 @@ def warm_up(step: Callable[..., Result], /, *args: PyTree, max_rows: int = 8192,
         plans.warm_ups.append(compile_ahead := functools.partial(_compile, progress, list(buckets.sizes(max_rows))))
         plans.has_warmed_up = True
         plans.plans.clear()  # Or calls that are warm already would go unseen.
+        shortcut.shortcuts.clear()
         try:
             return step(*args, **kwargs)
         finally:

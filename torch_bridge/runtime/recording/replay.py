@@ -31,7 +31,7 @@ class Recording:
         self._temporary_size = buffers[-1].size if uses_temporary else 0
         self._sizes = [buffer.size for buffer in buffers]
         self._executable = executable  # It owns the kernels and the constants.
-        self._context, self._device = context, device
+        self._context, self._context_address, self._device_index = context, int(context), device.index
         self._lock = threading.Lock()
 
     def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], needs_zeros: bool = True) -> None:
@@ -39,35 +39,44 @@ class Recording:
 
         Unless the program `needs_zeros`, whatever follows the input in memory serves as its padding, if anything does.
         """
-        stream = private.current_stream(self._device.index)
         driver.cuCtxPushCurrent(self._context)  # The thread may have another device's, or none yet.
         try:
-            if stream and driver.cuStreamIsCapturing(stream)[1]:
-                _captured.add(self)
             tensors = [
-                t if t.nbytes == size or (not needs_zeros and _can_read(t, size)) else self._padded(t, size, stream)
+                t if t.nbytes == size or (not needs_zeros and _can_read(t, size)) else self._padded(t, size)
                 for t, size in zip(inputs, self._sizes, strict=False)
             ]
-            tensors += [*outputs, self._scratch(self._temporary_size)] if self._temporary_size else outputs
-            addresses = [t.data_ptr() for t in tensors]
-            with self._lock:  # The driver copies a step's words as it launches it.
-                for words, slots, launch in self._steps:
-                    for word, buffer, offset in slots:
-                        words[word] = addresses[buffer] + offset
-                    if (result := launch(stream))[0]:
-                        check(result)
+            self.launch_at([t.data_ptr() for t in (*tensors, *outputs)])
         finally:
             driver.cuCtxPopCurrent()
 
-    def _padded(self, t: Tensor, size: int, stream: int) -> Tensor:
-        padded = self._scratch(size)
+    def is_current(self) -> bool:
+        """Whether this thread is on the recording's device already."""
+        return int(driver.cuCtxGetCurrent()[1]) == self._context_address
+
+    def launch_at(self, addresses: list[int]) -> None:
+        """Those of whole inputs, and of the outputs. The recording must be current."""
+        stream = private.current_stream(self._device_index)
+        if stream and driver.cuStreamIsCapturing(stream)[1]:
+            _captured.add(self)
+        if self._temporary_size:
+            addresses = [*addresses, (_temporary := _scratch(self._temporary_size)).data_ptr()]
+        with self._lock:  # The driver copies a step's words as it launches it.
+            for words, slots, launch in self._steps:
+                for word, buffer, offset in slots:
+                    words[word] = addresses[buffer] + offset
+                if (result := launch(stream))[0]:
+                    check(result)
+
+    def _padded(self, t: Tensor, size: int) -> Tensor:
+        padded, stream = _scratch(size), private.current_stream(self._device_index)
         check(driver.cuMemcpyDtoDAsync(padded.data_ptr(), t.data_ptr(), t.nbytes, stream))
         check(driver.cuMemsetD8Async(padded.data_ptr() + t.nbytes, 0, size - t.nbytes, stream))
         return padded
 
-    def _scratch(self, size: int) -> Tensor:
-        """It may be dropped as soon as the steps are launched: torch reuses it only for later work on this stream."""
-        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+def _scratch(size: int) -> Tensor:
+    """It may be dropped as soon as the steps are launched: torch reuses it only for later work on this stream."""
+    return private.empty_on_current_gpu((size,), (1,), torch.uint8)
 
 
 def _can_read(t: Tensor, size: int) -> bool:
