@@ -43,7 +43,7 @@ def pytest_runtest_call():
     """A test that names Triton is skipped where there is none."""
     try:
         return (yield)
-    except (ValueError, AssertionError) as error:
+    except (ValueError, RuntimeError, AssertionError) as error:  # The bridge raises the second.
         if re.search("backend='triton' (cannot be imported|is hidden)", str(error)) and not HAS_TRITON:
             pytest.skip("Pallas Triton is gone, or hidden")
         raise
