@@ -1,8 +1,9 @@
 """One clock for both frameworks: kernel durations from CUPTI, through `torch.profiler`."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import torch
@@ -17,7 +18,7 @@ _MARKER_KERNEL = "bitwise_not"
 
 
 def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, float]:
-    """The median GPU time of each contestant in microseconds, summed over its kernels. They take turns."""
+    """The median GPU time of each contestant in microseconds, while any of its kernels runs. They take turns."""
     marker = torch.zeros(1, dtype=torch.uint8, device="cuda")
     names = list(contestants)
     # Each round starts one further on, so that nobody always inherits the same cache or clock rate.
@@ -29,19 +30,29 @@ def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, float]
             _finish(contestants[name]())
             _finish(marker.bitwise_not_())
 
-    totals = [0.0]
+    calls: list[list[tuple[float, float]]] = [[]]
     on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     for event in sorted(on_gpu, key=lambda event: event.time_range.start):
         if _MARKER_KERNEL in event.name:
-            totals.append(0.0)
+            calls.append([])
         else:
-            totals[-1] += event.time_range.elapsed_us()
+            calls[-1].append((event.time_range.start, event.time_range.end))
+    totals = list(map(busy_time, calls))
     if len(totals) != len(order) + 1 or not all(totals[:-1]):
         raise RuntimeError(f"the profiler saw {len(totals) - 1} of {len(order)} calls")
     return {
         name: statistics.median(total for each, total in zip(order, totals, strict=False) if each == name)
         for name in names
     }
+
+
+def busy_time(kernels: Iterable[tuple[float, float]]) -> float:
+    """From their starts and ends. Overlaps count once, since a dependent launch starts early and then waits."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(kernels):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
 
 
 def capture(function: Callable[[], PyTree]) -> tuple[torch.cuda.CUDAGraph, PyTree]:
