@@ -22,7 +22,7 @@ _LINES = {
         "FP4 weights, 1 and 16 rows": [packed.FP4_FEW],
         "either, 64 and 256 rows": [packed.BETWEEN],
         "either, 4096 rows": [packed.PREFILL],
-        "a decoding step of an 8B model": [decode.FP8, decode.FP4],
+        "a decoding step of an 8B model": [decode.FP8, decode.FP4, decode.NVFP4],
         "experts, 1 to 32 tokens": [experts.FEW],
         "experts, 8192 tokens": [experts.MANY, experts.FP8],
         "rotated layer, 1 to 16 rows": [rotated.FEW],

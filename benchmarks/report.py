@@ -32,10 +32,10 @@ _METHOD = f"""\
 
 `python -m benchmarks` measures these figures, writes them to `benchmarks.json`, and makes this page from that.
 
-Times are medians of {ROUNDS} calls, summed over a call's kernels as `torch.profiler` reports them, so one clock serves
-JAX and torch. Contestants take turns in one process, on random inputs that are rotated past the L2; the few rows of
-`rmsquant` are too small for that. Each result is checked before it is timed. Clock rates drift, so compare only
-within a row.
+Times are medians of {ROUNDS} calls. They count the time in which `torch.profiler` sees any of a call's kernels run, so
+one clock serves JAX and torch. Contestants take turns in one process, on random inputs that are rotated past the L2;
+the few rows of `rmsquant` are too small for that. Each result is checked before it is timed. Clock rates drift, so
+compare only within a row.
 
 "Of ceiling" compares with a 1 GiB copy, counting each input once and each output once. Where a tensor-wide amax comes
 first, the input counts twice, unless the table's title says "by the bytes that must move". For a product that its
@@ -62,6 +62,10 @@ Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 wi
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
 pages to reuse. jaxq maps the file there, with `mmap=True`, and the time includes touching every page. Mapping needs
 a file that is aligned as `jaxq.save` aligns it; for any other, the figures without mmap apply.
+
+`generate` is wall time on a model shaped like Llama-3-8B, with 16 host cores. A token's time is the median of three
+replies. The warm-up covers every number of rows up to 8192. A training step is one layer's, and a block is calibrated
+on 16,384 tokens.
 
 A checkpoint's peak memory is the largest resident size of a fresh process, imports included, on bf16 weights of
 2048x4096. Converting is `jaxq convert --format fp8_row`. Growth is one peak over that at a tenth of the size.
