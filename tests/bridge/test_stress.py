@@ -12,7 +12,7 @@ import torch
 from tests.bridge.support import assert_same, randn
 from tests.bridge.test_shortcut import packed
 from torch_bridge import wrap
-from torch_bridge.runtime import buckets, plans
+from torch_bridge.runtime import buckets, plans, private, shortcut
 from torch_bridge.runtime.cache import Cache
 
 pytestmark = pytest.mark.unoptimized
@@ -49,6 +49,7 @@ def test_threads_on_their_own_streams_share_a_padded_plan_while_it_is_evicted(de
                     assert_same(got, want)
                 if step == 1 and len(x) == 5:
                     plans.executables.clear()
+                    shortcut.shortcuts.clear()
 
     with concurrent.futures.ThreadPoolExecutor(len(inputs)) as pool:
         list(pool.map(work, inputs, expected))
@@ -81,3 +82,13 @@ def test_running_out_of_memory_raises_and_spoils_nothing():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert (repeat(x) == 1).all()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_layer_allocates_on_its_own_gpu_while_torch_is_on_another(monkeypatch):
+    layer, x = packed("fp8_row", "cuda"), randn(8, 64, device="cuda")
+    want = layer(x)
+    monkeypatch.setattr(private, "current_device", lambda: x.device.index + 1)
+    monkeypatch.delattr(private, "empty_on_current_gpu")
+    assert_same(layer(x), want)

@@ -139,6 +139,11 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
+def current_device() -> int:
+    """`torch.cuda.current_device()`, once CUDA has started."""
+    return torch._C._cuda_getDevice()
+
+
 def current_stream(device_index: int) -> int:
     """`torch.cuda.current_stream(device_index).cuda_stream`, many times sooner."""
     return torch._C._cuda_getCurrentRawStream(device_index)

@@ -31,7 +31,7 @@ class Recording:
         self._temporary_size = buffers[-1].size if uses_temporary else 0
         self._sizes = [buffer.size for buffer in buffers]
         self._executable = executable  # It owns the kernels and the constants.
-        self._context, self._context_address, self._device_index = context, int(context), device.index
+        self._context, self._context_address, self._device = context, int(context), device
         self._lock = threading.Lock()
 
     def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], needs_zeros: bool = True) -> None:
@@ -50,16 +50,20 @@ class Recording:
             driver.cuCtxPopCurrent()
 
     def is_current(self) -> bool:
-        """Whether this thread is on the recording's device already."""
-        return int(driver.cuCtxGetCurrent()[1]) == self._context_address
+        """Whether this thread is on the recording's device already, for the driver and for torch.
+
+        They can differ: torch leaves a context current rather than make one for a device that has none.
+        """
+        has_context = int(driver.cuCtxGetCurrent()[1]) == self._context_address
+        return has_context and private.current_device() == self._device.index
 
     def launch_at(self, addresses: list[int]) -> None:
-        """Those of whole inputs, and of the outputs. The recording must be current."""
-        stream = private.current_stream(self._device_index)
+        """Those of whole inputs, and of the outputs. The recording's context must be current."""
+        stream = private.current_stream(self._device.index)
         if stream and driver.cuStreamIsCapturing(stream)[1]:
             _captured.add(self)
         if self._temporary_size:
-            addresses = [*addresses, (_temporary := _scratch(self._temporary_size)).data_ptr()]
+            addresses = [*addresses, (_temporary := self._scratch(self._temporary_size)).data_ptr()]
         with self._lock:  # The driver copies a step's words as it launches it.
             for words, slots, launch in self._steps:
                 for word, buffer, offset in slots:
@@ -68,15 +72,14 @@ class Recording:
                     check(result)
 
     def _padded(self, t: Tensor, size: int) -> Tensor:
-        padded, stream = _scratch(size), private.current_stream(self._device_index)
+        padded, stream = self._scratch(size), private.current_stream(self._device.index)
         check(driver.cuMemcpyDtoDAsync(padded.data_ptr(), t.data_ptr(), t.nbytes, stream))
         check(driver.cuMemsetD8Async(padded.data_ptr() + t.nbytes, 0, size - t.nbytes, stream))
         return padded
 
-
-def _scratch(size: int) -> Tensor:
-    """It may be dropped as soon as the steps are launched: torch reuses it only for later work on this stream."""
-    return private.empty_on_current_gpu((size,), (1,), torch.uint8)
+    def _scratch(self, size: int) -> Tensor:
+        """It may be dropped as soon as the steps are launched: torch reuses it only for later work on this stream."""
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
 
 
 def _can_read(t: Tensor, size: int) -> bool:
