@@ -35,7 +35,8 @@ _METHOD = f"""\
 Times are medians of {ROUNDS} calls. They count the time in which `torch.profiler` sees any of a call's kernels run, so
 one clock serves JAX and torch. Contestants take turns in one process, on random inputs that are rotated past the L2;
 the few rows of `rmsquant` are too small for that. Each result is checked before it is timed. Clock rates drift, so
-compare only within a row.
+compare only within a row. Until they are measured again, the profiler's figures below are sums of durations, which
+count overlapping kernels twice.
 
 "Of ceiling" compares with a 1 GiB copy, counting each input once and each output once. Where a tensor-wide amax comes
 first, the input counts twice, unless the table's title says "by the bytes that must move". For a product that its
@@ -65,7 +66,7 @@ a file that is aligned as `jaxq.save` aligns it; for any other, the figures with
 
 `generate` is wall time on a model shaped like Llama-3-8B, with 16 host cores. A token's time is the median of three
 replies. The warm-up covers every number of rows up to 8192. A training step is one layer's, and a block is calibrated
-on 16,384 tokens.
+on 16,384 tokens. The warm-ups and the calibration below shared the machine with up to three other benchmarks.
 
 A checkpoint's peak memory is the largest resident size of a fresh process, imports included, on bf16 weights of
 2048x4096. Converting is `jaxq convert --format fp8_row`. Growth is one peak over that at a tenth of the size.
