@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jaxq.formats.primitives import Primitives
 from jaxq.formats.typing import AnyArray
 from jaxq.runtime.device import Device
+from jaxq.runtime.padding import Extent
 
 LARGEST_TILE = 128 * 128  # More values than this do not fit a program's registers.
 _TILE_VALUES = 4096
@@ -106,8 +107,12 @@ class TileMap(Protocol):
         *,
         name: str,
         unless: jax.Array | None = None,
+        extent: Extent | None = None,
     ) -> list[jax.Array]:
-        """Stores `function(*input_tiles)` for each tile; or nothing, if the one value of `unless` is above zero."""
+        """Stores `function(*input_tiles)` for each tile; or nothing, if the one value of `unless` is above zero.
+
+        Rows of the first input that lie beyond `extent` are not read, and count as zeros.
+        """
 
 
 def on_tiles(kind: type[TileMap], body: Callable[..., object]) -> Callable[..., object]:

@@ -11,10 +11,11 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from jaxq.formats.typing import PyTree
-from jaxq.runtime import private_jax
+from jaxq.runtime import padding, private_jax
 from jaxq.runtime.call import call_kernel
 from jaxq.runtime.device import CPU, Device, device_for
 from jaxq.runtime.kernel import Kernels
+from jaxq.runtime.padding import Extent
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -47,14 +48,25 @@ listener = jax.make_user_context(None)
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a caller asked for, and where. It is a static argument of the op's jitted body."""
+    """What a caller asked for, and where. It is a static argument of the op's jitted body.
+
+    Attributes:
+        extent: That of the caller's rows, if they are padded.
+    """
 
     op: str
     backend: str | None
     device: Device
+    extent: Extent | None = None
 
     def run(self, reference: Callable[Args, Result], *args: Args.args, **options: Args.kwargs) -> Result:
         """Calls a function of an op family's `reference.py`, or the kernel that stands in for it."""
+        return self.run_within(None, reference, *args, **options)
+
+    def run_within(
+        self, extent: Extent | None, reference: Callable[Args, Result], /, *args: Args.args, **options: Args.kwargs
+    ) -> Result:
+        """The same for a product, whose kernel may skip what lies beyond `extent`."""
         backend, passed_over = self._choose(reference, args, options)
         if listener.value is not None:
             listener.value(
@@ -62,12 +74,19 @@ class Target:
             )
         if backend == "xla":
             return reference(*args, **options)
-        definition = functools.partial(reference, **options)
-        kernel = functools.partial(_kernels_beside(reference, backend)[reference].run, **options)
-        on = {device: functools.partial(kernel, device=device) for device in (self.device, CPU)}
+        kernel = _kernels_beside(reference, backend)[reference]
+
+        def definition(args: PyTree, _extent: Extent | None) -> Result:
+            return reference(*args, **options)
+
+        def launch(device: Device, args: PyTree, extent: Extent | None) -> object:
+            return kernel.run(*args, **options, **({"extent": extent} if extent else {}), device=device)
+
+        on = {device: functools.partial(launch, device) for device in (self.device, CPU)}
         # A tracer does not tell where it lives: in a process with a GPU, this may yet be compiled for the CPU.
         on_cpu = definition if self.backend is None else on[CPU]
-        return call_kernel(on[self.device], on_cpu, functools.partial(self._without_kernel, definition), *args)
+        partitioned = functools.partial(self._without_kernel, definition)
+        return call_kernel(on[self.device], on_cpu, partitioned, args, extent if kernel.takes_extent else None)
 
     def backend_for(self, reference: Callable[Args, object], *args: Args.args, **options: Args.kwargs) -> str | None:
         """The one that `run` would use, or None if it would refuse."""
@@ -78,7 +97,12 @@ class Target:
 
     def beside_a_product(self, op: str | None = None) -> "Target":
         """For another step of the same call. A back end for products leaves it to whichever is fastest."""
-        return Target(op or self.op, None if self.backend in ("mosaic", "scaled_dot") else self.backend, self.device)
+        backend = None if self.backend in ("mosaic", "scaled_dot") else self.backend
+        return dataclasses.replace(self, op=op or self.op, backend=backend)
+
+    def on_padded_rows(self) -> "Target":
+        """For an op that heeds `extent`."""
+        return dataclasses.replace(self, extent=padding.take())
 
     def _without_kernel(self, definition: Callable[..., Result], *args: PyTree) -> Result:
         """Where `over_shards` has not split a kernel, XLA would gather its operands on every device."""

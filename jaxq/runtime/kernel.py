@@ -22,20 +22,23 @@ class Kernel:
         cannot_run: Why it does not support these arguments, or None.
         yields_to_triton: Why Triton's kernel, where that can run, is the better one for them, or None.
         cannot_run_on: Why it cannot run on a device, in place of its back end's usual rule.
+        takes_extent: Whether `run` has that keyword, with which it skips padding.
     """
 
     run: Callable[..., object]
     cannot_run: Callable[..., str | None] = _no_objection
     yields_to_triton: Callable[..., str | None] = _no_objection
     cannot_run_on: Callable[[Device], str | None] | None = None
+    takes_extent: bool = False
 
     @classmethod
-    def chosen_by(cls, choose: Callable[..., "Kernel"]) -> Self:
+    def chosen_by(cls, choose: Callable[..., "Kernel"], *, takes_extent: bool = False) -> Self:
         """Whichever of several kernels `choose` picks for the positional arguments."""
         return cls(
             lambda *args, **options: choose(*args).run(*args, **options),
             lambda *args, **options: choose(*args).cannot_run(*args, **options),
             lambda *args, **options: choose(*args).yields_to_triton(*args, **options),
+            takes_extent=takes_extent,
         )
 
 

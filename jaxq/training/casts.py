@@ -19,7 +19,9 @@ def cast(layer: Layer, x: jax.Array, labels: str, formats: Formats, given: jax.A
     """x is read once, and once more if its scales need that."""
     outers = _outer_scales(layer, x, labels, formats, None if given is None else given.reshape(1, 1))
     target = layer.target.beside_a_product()
-    *sides, amax = target.run(quantizers.cast, x, outers, formats=formats, measures=given is not None)
+    *sides, amax = target.run(
+        quantizers.cast, x, outers, layer.extent(labels), formats=formats, measures=given is not None
+    )
     first, second = (
         QArray(side[0], side[1] if outer is None else outer, None, format) if side and format else None
         for side, outer, format in zip(sides, outers, formats, strict=True)
@@ -42,18 +44,18 @@ def cast_weight(layer: Layer, w: jax.Array, formats: Formats, given: jax.Array |
 def _outer_scales(
     layer: Layer, x: jax.Array, labels: str, formats: Formats, given: jax.Array | None
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    target, format = layer.target.beside_a_product(), formats[0] or formats[1]
+    target, format, extent = layer.target.beside_a_product(), formats[0] or formats[1], layer.extent(labels)
     if format and format.per_tensor and given is None:
-        given = shared_maximum(target.run(quantizers.outer_scale, x, format=format), layer.split(labels))
+        given = shared_maximum(target.run(quantizers.outer_scale, x, extent, format=format), layer.split(labels))
     elif format and given is not None and layer.recipe.history:  # Until there is a history, x's own amax stands in.
-        own = target.run(quantizers.maxima, x, given)[1].max(keepdims=True, initial=0)
+        own = target.run(quantizers.maxima, x, given, extent)[1].max(keepdims=True, initial=0)
         own = shared_maximum(own, layer.split(labels))
         given = jnp.where(given > 0, given, scales.f32_scale(own, format, PORTABLE))
     elif given is not None:
         given = scales.fixed_scale(given)
     maxima: tuple[jax.Array | None, jax.Array | None] = None, None
     if any(each and each.block == (1, None) for each in formats):
-        rows, columns = target.run(quantizers.maxima, x, None)
+        rows, columns = target.run(quantizers.maxima, x, None, extent)
         maxima = shared_maximum(rows, layer.split(labels[1])), shared_maximum(columns, layer.split(labels[0]))
 
     def outer(format: Format | None, amaxes: jax.Array | None) -> jax.Array | None:

@@ -40,7 +40,9 @@ def quantized_weight(layer: Layer, w: jax.Array) -> QArray:
 def forward(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, Operand, QArray]:
     """One shard's product, and its operands."""
     target, format = layer.target, layer.recipe.activation
-    qx = quantize_on(target.beside_a_product(), format, layer.split("#k"), x, None, None) if format else x
+    qx = (
+        quantize_on(target.beside_a_product(), format, layer.split("#k"), x, None, None, target.extent) if format else x
+    )
     qw = quantized_weight(layer, w)
     return _product(target, qx, layer.gathered(qw, "NK"), bias, layer.partial_dtype("k", x.dtype)), qx, qw
 

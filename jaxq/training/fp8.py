@@ -35,8 +35,7 @@ def forward(
     qw, saved_w, w_amax = cast_weight(layer, w, (recipe.weight, w_format if wants[0] else None), given[1])
     assert qx
     assert qw
-    qw, dtype = layer.gathered(qw, "NK"), layer.partial_dtype("k", x.dtype)
-    y = layer.target.run(matmul.linear, qx, qw, bias, None, out_dtype=dtype, fast_accum=recipe.fast_accum)
+    y = _product(layer, qx, layer.gathered(qw, "NK"), bias, "k", x.dtype, fast_accum=recipe.fast_accum)
     return y, saved_x, saved_w, [x_amax, w_amax]
 
 
@@ -47,14 +46,25 @@ def backward(
     formats = layer.recipe.gradient if w else None, layer.recipe.gradient if x else None
     by_row, by_column, amax = cast(layer, g, "#n", formats, given)
 
-    def product(left: QArray, right: QArray, summed: str, dtype: np.dtype) -> jax.Array:
-        dtype = layer.partial_dtype(summed, dtype)
-        return layer.target.run(matmul.linear, left, right, None, None, out_dtype=dtype, fast_accum=False)
-
-    dx = product(by_row, layer.gathered(w, "KN"), "n", g.dtype) if by_row and w else None
+    dx = _product(layer, by_row, layer.gathered(w, "KN"), None, "n", g.dtype) if by_row and w else None
     if not (by_column and x):
         return dx, None, amax
     if layer.transposed and x.format.block[0] in (1, None):  # Kernels take taller blocks only in their second operand.
-        return dx, product(x, by_column, "#", w_dtype), amax
-    dw = product(by_column, x, "#", w_dtype)
+        return dx, _product(layer, x, by_column, None, "#", w_dtype), amax
+    dw = _product(layer, by_column, x, None, "#", w_dtype)
     return dx, dw.T if layer.transposed else dw, amax
+
+
+def _product(
+    layer: Layer,
+    left: QArray,
+    right: QArray,
+    bias: jax.Array | None,
+    summed: str,
+    dtype: np.dtype,
+    *,
+    fast_accum: bool = False,
+) -> jax.Array:
+    target, dtype = layer.target, layer.partial_dtype(summed, dtype)
+    extent = target.extent.summed() if target.extent and summed == "#" else target.extent
+    return target.run_within(extent, matmul.linear, left, right, bias, None, out_dtype=dtype, fast_accum=fast_accum)

@@ -12,6 +12,7 @@ from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names, units_of
 from jaxq.runtime.dispatch import Target
+from jaxq.runtime.padding import Extent
 from jaxq.runtime.partitioning import Axes
 from jaxq.training.recipes import ROTATED, Recipe
 
@@ -43,6 +44,10 @@ class Layer:
     def split(self, labels: str) -> Names:
         """The mesh axes over which those are split, and so over which their amaxes are shared."""
         return (self.outer if "#" in labels else ()) + self.axes(labels)
+
+    def extent(self, labels: str) -> Extent | None:
+        """That of the rows of a matrix with those labels, if they are padded."""
+        return self.target.extent if labels[0] == "#" else None
 
     def gathered(self, w: QArray, labels: str) -> QArray:
         """From the parts that FSDP stores, which are cast first so that fewer bytes are sent."""

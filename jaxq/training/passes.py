@@ -56,7 +56,9 @@ def forward(
         )
     if bias is not None:
         bias = arguments.shaped("bias", arguments.array("bias", bias), (n,), "one value for each of w's outputs")
-    layer = Layer(target_for("training.forward", backend, x, w), recipe, bool(transposed), _names(axis_name))
+    layer = Layer(
+        target_for("training.forward", backend, x, w).on_padded_rows(), recipe, bool(transposed), _names(axis_name)
+    )
     y, saved = shards.forward(layer, (bool(wants[0]), bool(wants[1])), x, w, bias, given)
     return y, named(saved)
 
@@ -81,7 +83,9 @@ def backward(
     recipe, g = get_recipe(recipe), arguments.array("g", g)
     if recipe.stochastic and key is None:
         raise ValueError("the recipe rounds stochastically; pass a key")
-    layer = Layer(target_for("training.backward", backend, g), recipe, bool(transposed), _names(axis_name))
+    layer = Layer(
+        target_for("training.backward", backend, g).on_padded_rows(), recipe, bool(transposed), _names(axis_name)
+    )
     return shards.backward(layer, arguments.dtype("w_dtype", w_dtype), saved, g, _checked(scales, recipe), key)
 
 

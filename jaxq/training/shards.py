@@ -11,6 +11,7 @@ from jaxq.formats.format import Format
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.sharding import names_of, spec_of
 from jaxq.formats.typing import PyTree
+from jaxq.runtime.padding import cleared
 from jaxq.runtime.partitioning import Axes, over_shards, shared_maximum
 from jaxq.runtime.shapes import as_rows
 from jaxq.training import emulated, fp8
@@ -97,11 +98,11 @@ def backward(
         if layer.recipe.on_fp8_cores:
             dx, dw, amax = fp8.backward(layer, w_dtype, rows, x, w, given[2])
         else:
-            dx, dw = emulated.backward(layer, w_dtype, rows, any_x, w, key)
+            dx, dw = emulated.backward(layer, w_dtype, cleared(rows, layer.target.extent), any_x, w, key)
         return (
             None if dx is None else layer.total(dx, "n", g.dtype).reshape(*g.shape[:-1], dx.shape[1]),
             None if dw is None else axes.sum_rows_and_scatter(dw, layer.w_labels).astype(w_dtype),
-            axes.sum(rows.sum(0, F32), "*"),
+            axes.sum(cleared(rows, layer.target.extent).sum(0, F32), "*"),
             None if amax is None else jnp.append(saved.amaxes, shared_maximum(amax, layer.split("#n"))),
         )
 

@@ -12,6 +12,7 @@ import jaxq
 import torch_bridge
 from tests import oracle
 from tests.bridge.support import assert_same, randn, rmsquant_tensors, to_numpy
+from tests.bridge.test_experts import layer
 from tests.support import assert_product, exact_product
 from torch_bridge.compat import fp8_mm, nvfp4
 from torch_bridge.runtime import buckets, plans
@@ -55,6 +56,31 @@ def test_padded_quantizers(name, device):
     assert_same(q.codes, want.codes)
     assert_same(q.scales, want.scales)
     assert_same(torch_bridge.dequantize(q), want.values(oracle.BF16))
+
+
+@pytest.mark.usefixtures("nan_as_padding")
+@pytest.mark.parametrize("op", ["linear", pytest.param("moe", marks=pytest.mark.slow)])
+def test_rows_that_are_not_real_reach_no_result_or_gradient(op, device, monkeypatch):
+    x, experts = randn(8, 128, device=device).requires_grad_(), layer(device)[0]
+    w, ids = (
+        torch_bridge.quantize(randn(32, 128, device=device), "nvfp4"),
+        torch.arange(16, device=device).view(8, 2) % 4,
+    )
+
+    def results():
+        rows = x[:5]
+        y = (
+            experts(rows, ids[:5], rows[:, :2].detach())
+            if op == "moe"
+            else torch_bridge.linear(rows, w, act_format="fp8")
+        )
+        return y, *torch.autograd.grad(y.square().sum(), rows)
+
+    x.data[5:] = torch.nan
+    want = results()
+    plans.plans, plans._exact_rows = Cache(1000), Cache(1000)
+    monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
+    torch.testing.assert_close(results(), want)
 
 
 @pytest.mark.usefixtures("always_padded")

@@ -99,17 +99,44 @@ def test_rmsquant_in_a_graph(rows, exact_sizes, monkeypatch):
     assert all(map(torch.equal, outputs, want))
 
 
-@pytest.mark.parametrize(("act_format", "is_copied"), [(None, False), ("fp8_row", False), ("nvfp4", True)])
-def test_rows_are_padded_by_a_copy_only_if_they_share_a_scale(act_format, is_copied, monkeypatch):
+def watch_copies(monkeypatch):
+    copies, pad = [], replay.Recording._padded
+    monkeypatch.setattr(replay.Recording, "_padded", lambda *args: copies.append(args[1].shape) or pad(*args))
+    return copies
+
+
+@pytest.mark.parametrize("act_format", [None, "fp8_row", "nvfp4"])
+def test_rows_are_padded_without_a_copy(act_format, monkeypatch):
     monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
     x, q = randn(64, 512, device="cuda"), torch_bridge.quantize(randn(256, 512, device="cuda", seed=1), "nvfp4")
     x[37:] = 0
     want = torch_bridge.linear(x, q, act_format=act_format)[:37]
     x[37:50], x[50:] = torch.nan, 1e30
-    copies, pad = [], replay.Recording._padded
-    monkeypatch.setattr(replay.Recording, "_padded", lambda *args: copies.append(args) or pad(*args))
+    copies = watch_copies(monkeypatch)
     assert_same(torch_bridge.linear(x[:37], q, act_format=act_format), want)
-    assert bool(copies) == is_copied
+    assert not copies
+
+
+@pytest.mark.parametrize("choice", ["nvfp4", "fp8", "fp8_block"])
+def test_rows_that_end_an_allocation_are_not_copied_either(choice, monkeypatch):
+    monkeypatch.setattr(buckets, "EXACT_SIZES", 0)
+    model = torch.nn.Sequential(torch.nn.Linear(2048, 2048, bias=False, device="cuda", dtype=torch.bfloat16))
+    model = (torch_bridge.quantize_model if choice == "nvfp4" else torch_bridge.train_model)(model, choice)
+
+    def at_the_end(values):
+        torch.cuda.empty_cache()
+        last = torch.empty(2**27, dtype=values.dtype, device="cuda")[-values.numel() :]
+        assert not replay._can_read(last, last.nbytes + 1)
+        return last.view_as(values).copy_(values)
+
+    def step(x, g):
+        y = model(x.requires_grad_())
+        return y, *torch.autograd.grad(y, [x, *model.parameters()], g)
+
+    x, g = (randn(1100, 2048, device="cuda", seed=seed) for seed in (0, 1))
+    want, copies = step(x.clone(), g), watch_copies(monkeypatch)
+    assert all(map(torch.equal, step(at_the_end(x), at_the_end(g)), want))
+    assert not copies
 
 
 def test_nothing_is_read_past_an_allocation():

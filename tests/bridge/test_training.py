@@ -111,6 +111,7 @@ def assert_steps_agree(got, want):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["fp8_delayed", "fp8_row", "fp8_block", "nvfp4"])
+@pytest.mark.usefixtures("nan_as_padding")
 def test_padded_rows_train_as_their_own_shape(recipe, device, monkeypatch):
     """The bucket has as many rows as the weight, whose gradient must keep them."""
     monkeypatch.setattr(plans, "_exact_rows", Cache(1000))

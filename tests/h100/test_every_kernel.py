@@ -11,6 +11,7 @@ from tests.gpu.test_tile import in_mosaic
 from tests.h100.compiler import H100, compile_for_h100, quantized
 from tests.oracle import BF16, F32
 from tests.runtime.test_dispatch import on
+from tests.runtime.test_padding import within_extent
 from tests.support import rmsquant_inputs
 
 
@@ -35,6 +36,12 @@ def users_kernel(x):
     return jaxq.amax(in_mosaic(rounded, x, BF16, layout="wgmma", interpret=False))
 
 
+def padded_step(x, w):
+    _, saved = within_extent(jaxq.training.forward)(x[0, :1], x, x)
+    dw = within_extent(functools.partial(jaxq.training.backward, w_dtype=BF16))(x[0, :1], saved, x)[1]
+    return dw, within_extent(jaxq.linear)(x[0, :1], x, w)
+
+
 X, FEW, SIZES = wide(1024, 1024), wide(3, 1024), wide(2, dtype=np.int32)
 # A function, its arguments, and the kernels that it has.
 CASES = {
@@ -52,6 +59,7 @@ CASES = {
         "pdl_matmul clear_rows",
     ),
     "weight gradient": (weight_gradient, [X, wide(2, *X.shape), SIZES], "cast pdl_matmul"),
+    "padded": (padded_step, [X, quantized(X.shape, "nvfp4")], "cast_within pdl_matmul_hopper pdl_matmul_nvfp4_within"),
     "rmsquant": (jaxq.rmsquant, [FEW, *rmsquant_inputs(FEW.shape)[1:]], "rmsquant"),
     "rotated": (jaxq.rotated_linear, [jax.eval_shape(jaxq.quantize_rotated, X)] * 2, "pdl_matmul_codebook"),
     "a user's": (users_kernel, [wide(128, 128)], "amax"),

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 import jaxq
+from jaxq.runtime import padding
 from torch_bridge.nn import gathering
 from torch_bridge.runtime import plans
 from torch_bridge.runtime.typing import AutogradContext, PyTree
@@ -111,12 +112,14 @@ def _backward_in_jax(
 ) -> tuple[jax.Array | None, ...]:
     x, w = (None if parts[0] is None else parts for parts in (tensors[:3], tensors[3:6]))
     amaxes, scales, whole_w, measures = tensors[6:]
+    extent = padding.take()
     if x_rows[0] is not None:
-        x = _from_rows(x_rows, tensors[:3], recipe)
+        x = _from_rows(jax.tree.map(lambda part: padding.cleared(part, extent), x_rows), tensors[:3], recipe)
     if whole_w is not None:
         w = jaxq.training.saved_weight(gathering.from_parts(whole_w, measures, recipe), recipe, scales=scales)
     saved, key = jaxq.training.Saved(x, w, amaxes), None if seed is None else jax.random.key(seed)
-    dx, dw, dbias, amaxes = jaxq.training.backward(saved, g, recipe=recipe, w_dtype=w_dtype, scales=scales, key=key)
+    with padding.offering(extent):
+        dx, dw, dbias, amaxes = jaxq.training.backward(saved, g, recipe=recipe, w_dtype=w_dtype, scales=scales, key=key)
     state = (
         None if state is None or amaxes is None else jaxq.training.recorded(state.view("float32"), amaxes).view("int32")
     )
@@ -150,7 +153,7 @@ def _rows_per_scale(recipe: Recipe) -> int | None:
     return None if recipe.activation is None else recipe.activation.block[0]
 
 
-_PADDED = {"differentiable": False, "flattens_rows": True}
+_PADDED = {"differentiable": False, "flattens_rows": True, "takes_extent": True}
 _forward = define_op("training.forward", _forward_in_jax, differentiable=False)
 _backward = define_op("training.backward", _backward_in_jax, differentiable=False)
 _padded_forward = define_op(

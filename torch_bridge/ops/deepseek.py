@@ -8,7 +8,7 @@ import jaxq
 from torch_bridge.ops.arguments import refuse_out_of_range
 from torch_bridge.runtime.wrapper import define_op, wrap
 
-_act_qdq = define_op("act_qdq", jaxq.act_qdq, row_arguments=1, by_row=True)
+_act_qdq = define_op("act_qdq", jaxq.act_qdq, row_arguments=1, by_row=True, takes_extent=True)
 _swiglu_qdq = define_op("swiglu_qdq", jaxq.swiglu_qdq, row_arguments=3, by_row=True)
 _moe_combine = define_op("moe_combine", jaxq.moe_combine, row_arguments=3, row_rank=2)
 _markov_logits = define_op("markov_logits", jaxq.markov_logits, row_arguments=2)

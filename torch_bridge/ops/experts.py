@@ -2,10 +2,13 @@
 
 from typing import NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import torch
 from torch import Tensor
 
 import jaxq
+from jaxq.runtime import padding
 from torch_bridge.ops.arguments import refuse_out_of_range
 from torch_bridge.runtime.typing import PyTree, TreeFunction
 from torch_bridge.runtime.wrapper import define_op
@@ -32,10 +35,19 @@ class Layer(Protocol):
 
 
 def _of_stacked(op: TreeFunction) -> TreeFunction:
-    return lambda x, ids, weights, layer, backend: op(x, layer.in_jax(), ids, weights, backend=backend)
+    def call(x: jax.Array, ids: jax.Array, weights: jax.Array, layer: Stacked, backend: str | None) -> PyTree:
+        return op(x, layer.in_jax(), without_padding(ids), weights, backend=backend)
+
+    return call
 
 
-_moe = define_op("moe", _of_stacked(jaxq.moe), row_arguments=3)
+def without_padding(ids: jax.Array) -> jax.Array:
+    """Rows that the bridge has added go to no expert."""
+    extent = padding.take()
+    return ids if extent is None else jnp.where(padding.is_real(ids.shape, extent), ids, ~jnp.zeros_like(ids))
+
+
+_moe = define_op("moe", _of_stacked(jaxq.moe), row_arguments=3, takes_extent=True)
 _moe_slots = define_op("moe_slots", _of_stacked(jaxq.moe_slots), differentiable=False, row_arguments=3)
 
 

@@ -7,14 +7,15 @@ from torch_bridge.ops.arguments import Format, Scale, refuse_out_of_range, under
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.wrapper import define_op
 
-_linear = define_op("linear", jaxq.linear, row_arguments=1, by_row=True)
+_linear = define_op("linear", jaxq.linear, row_arguments=1, by_row=True, takes_extent=True)
 _residual_linear = define_op(
     "residual_linear",
     lambda x, residual, *others, **options: jaxq.linear(x, *others, residual=residual, **options),
     row_arguments=2,
     by_row=True,
+    takes_extent=True,
 )
-_swiglu_linear = define_op("swiglu_linear", jaxq.swiglu_linear, row_arguments=1, by_row=True)
+_swiglu_linear = define_op("swiglu_linear", jaxq.swiglu_linear, row_arguments=1, by_row=True, takes_extent=True)
 _batched_linear = define_op("batched_linear", jaxq.batched_linear, row_arguments=1, row_rank=2, by_row=True)
 _grouped_linear = define_op("grouped_linear", jaxq.grouped_linear, row_arguments=1)
 

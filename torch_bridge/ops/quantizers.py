@@ -27,11 +27,15 @@ def _seed(key: Seed, x: torch.Tensor) -> Seed:
     return torch.full((), int(key), device=getattr(x, "device", None)) if isinstance(key, (int, np.integer)) else key
 
 
-_quantize = define_op("quantize", _seeded(jaxq.quantize), differentiable=False, row_arguments=1, by_row=True)
+_quantize = define_op(
+    "quantize", _seeded(jaxq.quantize), differentiable=False, row_arguments=1, by_row=True, takes_extent=True
+)
 _from_parts = define_op("from_parts", jaxq.QArray.from_parts, differentiable=False)
 _dequantize = define_op("dequantize", jaxq.dequantize, differentiable=False, row_arguments=1)
-_fake_quantize = define_op("fake_quantize", _seeded(jaxq.fake_quantize), row_arguments=1, by_row=True)
-_amax = define_op("amax", jaxq.amax, differentiable=False, row_arguments=1)
+_fake_quantize = define_op(
+    "fake_quantize", _seeded(jaxq.fake_quantize), row_arguments=1, by_row=True, takes_extent=True
+)
+_amax = define_op("amax", jaxq.amax, differentiable=False, row_arguments=1, takes_extent=True)
 _lossless_twin = define_op("lossless_twin", jaxq.lossless_twin, differentiable=False)
 
 

@@ -75,9 +75,12 @@ class Executable:
             self._run_through_dlpack(self._compiled, inputs, outputs)
         return outputs
 
-    def direct_call(self, inputs: Sequence[Tensor], output_shape: Shape) -> DirectCall | None:
+    def direct_call(
+        self, inputs: Sequence[Tensor], extents: Sequence[Tensor], output_shape: Shape
+    ) -> DirectCall | None:
         """For inputs of these sizes, if they need no padding, and there is a recording with one output."""
-        if (recording := self._recording) is None or [t.numel() for t in inputs] != [a.size for a in self._inputs]:
+        recording, last = self._recording, [t.data_ptr() for t in extents]
+        if recording is None or [t.numel() for t in (*inputs, *extents)] != [a.size for a in self._inputs]:
             return None
         [(_, size, dtype)], strides = self._outputs, torch.empty(output_shape, device="meta").stride()
 
@@ -85,7 +88,7 @@ class Executable:
             if not recording.is_current():
                 return None
             output = private.empty_on_current_gpu(output_shape, strides, dtype)
-            recording.launch_at([*addresses, output.data_ptr()])
+            recording.launch_at([*addresses, *last, output.data_ptr()])
             return output
 
         return call if size == math.prod(output_shape) else None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_bridge.runtime import buckets
 from torch_bridge.runtime.buckets import ExactRows, Shape
 from torch_bridge.runtime.cache import Cache
+from torch_bridge.runtime.calls import Call, Specialization
 from torch_bridge.runtime.devices import refuse_forked_process
 from torch_bridge.runtime.executable import Executable
 from torch_bridge.runtime.program import Program
@@ -26,29 +27,12 @@ class Plan:
     Attributes:
         key: Finds the executable, which many plans may share.
         output_shapes: What the caller gets: the first elements of what the executable writes.
+        extents: Its last input, if it is told how many rows are real.
     """
 
     key: str
     output_shapes: Sequence[Shape]
-
-
-class Call:
-    """A program and its inputs, and their shapes at other numbers of rows."""
-
-    def __init__(self, program: Program, tensors: Sequence[Tensor]) -> None:
-        if len(devices := {t.device for t in tensors}) != 1:
-            raise RuntimeError(
-                f"{program} got tensors on {sorted(map(str, devices))}; pass at least one, and all on one device"
-            )
-        self.program, self.tensors, self.shapes = program, list(map(plain, tensors)), [tuple(t.shape) for t in tensors]
-        self.leading = buckets.shared_leading(self.shapes, program.has_rows, program.row_rank)
-
-    def with_rows(self, rows: int) -> list[Shape]:
-        return buckets.with_leading(self.shapes, self.program.has_rows, self.leading, buckets.flat(self.leading, rows))
-
-    def key(self, shapes: Sequence[Shape]) -> str:
-        """A string, which remembers its hash."""
-        return f"{self.program.name} {self.tensors[0].device} {[t.dtype for t in self.tensors]} {shapes}"
+    extents: Sequence[Tensor] = ()
 
 
 plans: Cache[Plan] = Cache(16384)
@@ -71,7 +55,7 @@ def run(program: Program, tensors: Sequence[Tensor]) -> tuple[PyTreeDef, list[Te
     plan, executable = found
     if (observe := observer.get()) is not None:
         observe(plan, executable, tensors)
-    return executable.structure, executable(list(map(plain, tensors)), plan.output_shapes)
+    return executable.structure, executable([*map(plain, tensors), *plan.extents], plan.output_shapes)
 
 
 def _find(signature: Hashable) -> tuple[Plan, Executable] | None:
@@ -88,23 +72,23 @@ def exact_rows(family: Hashable) -> ExactRows:
 
 def _make_plan(call: Call) -> tuple[Plan, Executable]:
     if (rows := math.prod(call.leading)) > 1:
-        exact = exact_rows(call.key(call.with_rows(-1)))
+        exact = exact_rows(call.with_rows(-1).key)
         if warm_ups:
             warm_ups[-1](call)
             exact.close()
         size = exact.rows_to_compile(rows)
+        extents = [call.extent(rows, size)] if call.has_extent(size) and not exact.admits(rows) else []
+        specialization = call.in_bucket(size) if extents else call.with_rows(size)
         with contextlib.suppress(RuntimeError):  # Raised again below, with the caller's own shapes in its message.
-            key, executable = _executable(call, call.with_rows(size))
+            executable = _executable(specialization)
             has_rows = call.program.outputs_have_rows(executable.structure)
             flat = buckets.flat(call.leading, size)
             outputs = buckets.with_leading(executable.output_shapes, has_rows, flat, call.leading)
-            return Plan(key, outputs), executable
-    key, executable = _executable(call, call.shapes)
-    return Plan(key, executable.output_shapes), executable
+            return Plan(specialization.key, outputs, extents), executable
+    executable = _executable(call.as_it_is())
+    return Plan(call.as_it_is().key, executable.output_shapes), executable
 
 
-def _executable(call: Call, shapes: Sequence[Shape]) -> tuple[str, Executable]:
-    key = call.key(shapes)
-    if (executable := executables.get(key)) is None:
-        executable = executables.put(key, Executable(call.program, call.tensors, shapes).load(call.tensors))
-    return key, executable
+def _executable(specialization: Specialization) -> Executable:
+    key = specialization.key
+    return executables.get(key) or executables.put(key, Executable(*specialization).load(specialization.samples))

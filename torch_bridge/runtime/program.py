@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from itertools import compress
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxq.runtime import padding
 from torch_bridge.runtime.typing import PyTree, TreeFunction
 
 Aval = jax.ShapeDtypeStruct
@@ -30,6 +32,7 @@ class Program:
         is_wide: Whether a constant asks for a 64-bit type.
         row_rank: How many axes one row of the first input has.
         mixes_rows: False if the rows that are added may hold anything, since no other row's result depends on them.
+        takes_extent: Whether `function` heeds the `Extent` that it is offered, and so needs no zeros in those rows.
         pull_backs: The programs derived from this one, which live as long as it does.
     """
 
@@ -40,11 +43,22 @@ class Program:
     is_wide: bool = False
     row_rank: int = 1
     mixes_rows: bool = True
+    takes_extent: bool = False
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
 
     def __call__(self, *arrays: jax.Array) -> PyTree:
         with as_runtime_errors():
             return self.function(*arrays)
+
+    @functools.cached_property
+    def within_extent(self) -> "Program":
+        """The same with one more input: how many of the rows are real."""
+
+        def function(*arrays: jax.Array) -> PyTree:
+            with padding.offering(padding.Extent(arrays[-1])):
+                return self.function(*arrays[:-1])
+
+        return dataclasses.replace(self, name=f"{self.name} within extent", function=function, mixes_rows=False)
 
     def __str__(self) -> str:
         return self.name.partition("#")[0]
@@ -88,8 +102,11 @@ class Program:
             # An op with rows has one differentiable output, which has them too.
             has_rows = (*self.has_rows, True) if any(self.has_rows) and _VJP not in self.name else ()
             name = f"{self.name}{_VJP}{masks}"
+            with_rows = sum(compress(has_rows, wanted))
+            sums_rows = with_rows < sum(wanted)  # As the gradient of a weight or a bias does.
+            mixes_rows, takes_extent = self.mixes_rows or sums_rows, self.takes_extent and not sums_rows
             self.pull_backs[masks] = Program(
-                name, gradients, has_rows, sum(compress(has_rows, wanted)), self.is_wide, self.row_rank
+                name, gradients, has_rows, with_rows, self.is_wide, self.row_rank, mixes_rows, takes_extent
             )
         return self.pull_backs[masks]
 

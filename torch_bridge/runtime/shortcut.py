@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torch_bridge.runtime import library, plans, private
-from torch_bridge.runtime.buckets import Shape
 from torch_bridge.runtime.cache import Cache
 from torch_bridge.runtime.devices import refuse_forked_process
 from torch_bridge.runtime.executable import DirectCall, Executable
@@ -23,7 +22,7 @@ class Shortcut(NamedTuple):
     alignment: int
     direct_call: DirectCall | None
     executable: Executable
-    output_shapes: Sequence[Shape]
+    plan: plans.Plan
 
 
 shortcuts: Cache[Shortcut] = Cache(1024)
@@ -48,14 +47,14 @@ def call(
         if not math.gcd(*addresses) % found.alignment:
             if found.direct_call and (output := found.direct_call(addresses)) is not None:
                 return output
-            return found.executable(tensors, found.output_shapes)[0]
+            return found.executable([*tensors, *found.plan.extents], found.plan.output_shapes)[0]
     if library.is_watched(tensors) or private.is_any_autocast_enabled():
         return forward(*inputs)
 
     def remember(plan: plans.Plan, executable: Executable, operands: Sequence[Tensor]) -> None:
         if _places(operands) == _places(tensors) and all(plain(t) is t for t in tensors):
-            direct_call, guards = executable.direct_call(tensors, plan.output_shapes[0]), private.guards_of(tensors)
-            shortcuts.put(key, Shortcut(guards, alignment_for(x), direct_call, executable, plan.output_shapes))
+            direct_call = executable.direct_call(tensors, plan.extents, plan.output_shapes[0])
+            shortcuts.put(key, Shortcut(private.guards_of(tensors), alignment_for(x), direct_call, executable, plan))
 
     token = plans.observer.set(remember)
     try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from torch_bridge.runtime import buckets, plans, shortcut
+from torch_bridge.runtime.calls import Call
 from torch_bridge.runtime.executable import Executable
 from torch_bridge.runtime.typing import PyTree
 
@@ -46,22 +47,22 @@ def warm_up(step: Callable[..., Result], /, *args: PyTree, max_rows: int = 8192,
             plans.warm_ups.remove(compile_ahead)
 
 
-def _compile(progress: "Progress", sizes: Sequence[int], call: plans.Call) -> None:
-    missing = [shapes for shapes in map(call.with_rows, sizes) if plans.executables.get(call.key(shapes)) is None]
+def _compile(progress: "Progress", sizes: Sequence[int], call: Call) -> None:
+    missing = [each for each in map(call.in_bucket, sizes) if plans.executables.get(each.key) is None]
     if not missing:
         return
     task = progress.add_task(f"Compiling {call.program}", total=len(missing))
     traced = []
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        for shapes in missing:
+        for specialization in missing:
             with contextlib.suppress(RuntimeError):  # A size that the op refuses is not used later, either.
-                executable = Executable(call.program, call.tensors, shapes)
-                traced.append((shapes, executable))
+                executable = Executable(*specialization)
+                traced.append((specialization, executable))
                 pool.submit(executable.prepare).add_done_callback(lambda _: progress.advance(task))
     # Only now, since a compiler that tries out kernels would break a recording.
-    for shapes, executable in traced:
-        samples = list(map(_at_most, call.tensors, shapes))
-        plans.executables.put(call.key(shapes), executable.load(samples))
+    for specialization, executable in traced:
+        samples = list(map(_at_most, specialization.samples, specialization.shapes))
+        plans.executables.put(specialization.key, executable.load(samples))
     progress.remove_task(task)
 
 

@@ -55,6 +55,7 @@ class Definition:
         row_rank: As for `Program`.
         flattens_rows: Whether `fn` takes all leading axes as one, even for a format whose blocks span rows.
         by_row: Whether a row's result depends on no other row, unless a format takes one scale from them all.
+        takes_extent: As for `Program`.
     """
 
     name: str
@@ -65,6 +66,7 @@ class Definition:
     row_rank: int = 1
     flattens_rows: bool = False
     by_row: bool = False
+    takes_extent: bool = False
 
     def specialize(self, structure: PyTreeDef, *leaves: Hashable) -> Program:
         """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
@@ -89,7 +91,9 @@ class Definition:
         # A user's constants may differ and yet print alike.
         text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
         name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-        return register(Program(name, function, has_rows, self.row_results, wide, self.row_rank, mixes_rows))
+        return register(
+            Program(name, function, has_rows, self.row_results, wide, self.row_rank, mixes_rows, self.takes_extent)
+        )
 
 
 Specializer = Callable[[PyTreeDef, Sequence[Hashable]], Program]

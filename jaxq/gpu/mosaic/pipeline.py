@@ -174,11 +174,11 @@ def launch(
     registers, uses_pdl = _REGISTERS.get(tile.warpgroups), not interpret and jax.__version_info__ >= (0, 11)
 
     def kernel(inputs: Inputs, tables: PyTree, out_gmem: Ref, *, ring: PyTree, scratch: PyTree) -> None:
-        pipeline = Pipeline(scheduler.reading(tables), *ring)
         warpgroup = lax.axis_index(_WARPGROUP_AXIS)
         if uses_pdl:
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()  # Not before: the next kernel may take all earlier ones as done.
+        pipeline = Pipeline(scheduler.reading(tables), *ring)
 
         @pl.when(warpgroup == tile.warpgroups)
         @jax.named_scope("producer")

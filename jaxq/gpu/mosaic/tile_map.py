@@ -13,6 +13,7 @@ from jaxq.gpu.mosaic.ptx import THREADS, WARP
 from jaxq.gpu.mosaic.simt import REGISTER, Layout, Window
 from jaxq.gpu.tile_map import Grid, Tiled
 from jaxq.runtime.device import Device
+from jaxq.runtime.padding import WITHIN_EXTENT, Extent
 
 # For 128x128 on 256 threads. Each has 8x8 values, so that a warp's stores fill whole sectors of the transpose too.
 _IN_SQUARES = Layout(((7, 4, 3, 2, REGISTER, REGISTER, REGISTER), (6, 5, 1, 0, REGISTER, REGISTER, REGISTER)))
@@ -33,6 +34,7 @@ class MosaicTileMap:
         *,
         name: str,
         unless: jax.Array | None = None,
+        extent: Extent | None = None,
     ) -> list[jax.Array]:
         threads = max(THREADS, WARP * grid.warps)
         layout, programs = _layout(grid, threads, outputs), grid.shape[0] * grid.programs
@@ -40,15 +42,21 @@ class MosaicTileMap:
         ahead = _AHEAD // (math.prod(grid.tile) * max(1, len(fetched)))
 
         def kernel(cta: simt.Cta, program: jax.Array, refs: PyTree, out_refs: Sequence[Ref]) -> None:
+            real_rows = None if extent is None else simt.load(cta, Window(refs[2]), Layout(())).scalar
+
+            def window(operand: Tiled, index: int, program: jax.Array) -> Window:
+                whole = _window(operand, refs[0][index], grid, program)
+                return whole if index or real_rows is None else whole._replace(height=real_rows - whole.row)
+
             def prefetch() -> None:
-                for index, (operand, ref) in enumerate(zip(inputs, refs[0], strict=True)):
+                for index, operand in enumerate(inputs):
                     if operand and index in fetched:
-                        simt.prefetch(cta, _window(operand, ref, grid, program + ahead), layout)
+                        simt.prefetch(cta, window(operand, index, program + ahead), layout)
 
             def map_tile() -> None:
                 tiles = [
-                    operand and simt.load(cta, _window(operand, ref, grid, program), _part(layout, operand, grid))
-                    for operand, ref in zip(inputs, refs[0], strict=True)
+                    operand and simt.load(cta, window(operand, index, program), _part(layout, operand, grid))
+                    for index, operand in enumerate(inputs)
                 ]
                 if fetched and ahead < programs:
                     cta.when(program + ahead < programs, prefetch)
@@ -63,9 +71,9 @@ class MosaicTileMap:
         arrays = [each and each.array.reshape(*each.array.shape[:2], -1) for each in inputs]
         return simt.launch(
             kernel,
-            (arrays, None if unless is None else unless.reshape(1)),
+            (arrays, None if unless is None else unless.reshape(1), extent and extent.length),
             [each.array for each in outputs],
-            name=name,
+            name=name + WITHIN_EXTENT if extent else name,
             programs=programs,
             device=self._device,
             threads=threads,

@@ -63,12 +63,14 @@ def store(ref: Ref, value: jax.Array, mask: jax.Array | None, eviction_policy: s
     plgpu.store(ref, value, mask=mask, eviction_policy=eviction_policy)  # type: ignore[arg-type]
 
 
-def inside(block: Sequence[int], index: Sequence[jax.Array | int], shape: Sequence[int]) -> jax.Array | None:
+def inside(
+    block: Sequence[int], index: Sequence[jax.Array | int], shape: Sequence[jax.Array | int]
+) -> jax.Array | None:
     """Which elements of the block at `index` lie within `shape`; None if those of every block do."""
     masks = [
         lax.broadcasted_iota(jnp.int32, tuple(block), axis) < length - position * size
         for axis, (size, position, length) in enumerate(zip(block, index, shape, strict=True))
-        if length % size
+        if isinstance(length, jax.Array) or length % size
     ]
     return functools.reduce(jnp.logical_and, masks) if masks else None
 

@@ -11,6 +11,7 @@ from jaxq.gpu.tile_map import Grid, Tiled
 from jaxq.gpu.triton.launch import inside, launch, load, store
 from jaxq.gpu.triton.ptx import primitives_for
 from jaxq.runtime.device import Device
+from jaxq.runtime.padding import WITHIN_EXTENT, Extent
 
 
 class TritonTileMap:
@@ -26,12 +27,14 @@ class TritonTileMap:
         *,
         name: str,
         unless: jax.Array | None = None,
+        extent: Extent | None = None,
     ) -> list[jax.Array]:
-        def kernel(unless_ref: Ref, *refs: Ref) -> None:
+        def kernel(unless_ref: Ref, rows_ref: Ref, *refs: Ref) -> None:
             program = pl.program_id(0)
 
             def mask(operand: Tiled) -> jax.Array | None:
-                return inside(grid.block_shape(operand), grid.block_index(operand, program), operand.sides)
+                rows = rows_ref[0] if extent and operand is inputs[0] else operand.sides[0]
+                return inside(grid.block_shape(operand), grid.block_index(operand, program), (rows, operand.sides[1]))
 
             @pl.when(True if unless_ref is None else ~(unless_ref[0] > 0))
             def _() -> None:
@@ -43,10 +46,11 @@ class TritonTileMap:
             kernel,
             [
                 None if unless is None else (unless.reshape(1), pl.BlockSpec()),
+                None if extent is None else (extent.length, pl.BlockSpec()),
                 *(None if operand is None else _blocked(operand, grid) for operand in inputs),
             ],
             [_blocked(operand, grid) for operand in outputs],
-            name=name,
+            name=name + WITHIN_EXTENT if extent else name,
             grid=(grid.programs, grid.shape[0]),
             device=self._device,
             warps=grid.warps,

@@ -37,7 +37,8 @@ def act_qdq(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
         backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     x = arguments.whole_blocks("x", arguments.array("x", x), 32)
-    return fake_quantize_on(target_for("act_qdq", backend, x), ACTIVATION_FORMAT, x.dtype, None, None, x, None, None)
+    target = target_for("act_qdq", backend, x).on_padded_rows()
+    return fake_quantize_on(target, ACTIVATION_FORMAT, x.dtype, None, None, x, None, None)
 
 
 def swiglu_qdq(

@@ -57,7 +57,8 @@ def linear(
         residual = arguments.array("residual", residual, [out_dtype])
         arguments.shaped("residual", residual, (*x.shape[:-1], w.shape[0]), "the result's")
         fusion = dataclasses.replace(fusion, residual=residual)
-    return _fused_linear(target_for("linear", backend, x, w), out_dtype, bool(fast_accum), x, w, bias, fusion)
+    target = target_for("linear", backend, x, w).on_padded_rows()
+    return _fused_linear(target, out_dtype, bool(fast_accum), x, w, bias, fusion)
 
 
 def swiglu_linear(
@@ -85,7 +86,9 @@ def swiglu_linear(
     if w.shape[0] % 2:
         raise ValueError(f"gate_up has shape {w.shape}, but must have the gate's rows and then as many of up's")
     fusion, out_dtype = dataclasses.replace(fusion, is_gated=True), arguments.out_dtype_for(out_dtype, x)
-    return _fused_linear(target_for("swiglu_linear", backend, x, w), out_dtype, False, x, w, bias, fusion)
+    return _fused_linear(
+        target_for("swiglu_linear", backend, x, w).on_padded_rows(), out_dtype, False, x, w, bias, fusion
+    )
 
 
 def _operands(
@@ -139,14 +142,18 @@ def linear_on(
     """Any product that `reference.linear` knows."""
     rounded_x = x
     if act_format is not None:
-        rounded_x = quantize_on(target.beside_a_product("quantize"), act_format, None, x, act_scale, None)
+        rounded_x = quantize_on(
+            target.beside_a_product("quantize"), act_format, None, x, act_scale, None, target.extent
+        )
 
     def shard(
         axes: Axes, x: Operand, rounded_x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
     ) -> jax.Array:
         def product(bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
             frozen = lax.stop_gradient((rounded_x, fp8_copy.for_many_rows(target, rounded_x, w), bias))
-            y = target.run(reference.linear, *frozen, groups, out_dtype=dtype, fast_accum=fast_accum)
+            y = target.run_within(
+                target.extent, reference.linear, *frozen, groups, out_dtype=dtype, fast_accum=fast_accum
+            )
             multiply = multiply_for(target, x, w, out_dtype)
             return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups, multiply))
 

@@ -27,14 +27,17 @@ def fused(step_by_step: Steps, target: Target, out_dtype: np.dtype, fast_accum: 
     def cast(x: Operand, fusion: Fusion) -> Operand:
         if fusion.act_format is None:
             return x
-        return quantize_on(target.beside_a_product("quantize"), fusion.act_format, None, x, fusion.act_scale, None)
+        quantizer = target.beside_a_product("quantize")
+        return quantize_on(quantizer, fusion.act_format, None, x, fusion.act_scale, None, target.extent)
 
     @jax.custom_jvp
     def in_a_kernel(x: Operand, w: Operand, bias: jax.Array | None, fusion: Fusion) -> jax.Array:
         if not has_kernel(x, w, bias, fusion):
             x, fusion = cast(x, fusion), fusion.after_the_cast()
         x, w, fusion = jax.tree.map(unfolded, (x, w, fusion))
-        return target.run(fused_linear, x, w, bias, fusion, out_dtype=out_dtype, fast_accum=fast_accum)
+        return target.run_within(
+            target.extent, fused_linear, x, w, bias, fusion, out_dtype=out_dtype, fast_accum=fast_accum
+        )
 
     in_a_kernel.defjvp(functools.partial(jax.jvp, step_by_step))
 

@@ -1,6 +1,5 @@
 """The unrounded product, whose derivative `straight_through` gives to the rounded one."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -13,6 +12,7 @@ from jaxq.ops.matmul.reference import decode, dot, extend, transposed_linear
 from jaxq.runtime.dispatch import Target
 from jaxq.runtime.gradients import straight_through
 from jaxq.runtime.groups import Groups
+from jaxq.runtime.padding import Extent
 from jaxq.runtime.partitioning import auto
 from jaxq.runtime.transposes import with_transpose
 
@@ -50,9 +50,11 @@ def multiply_for(target: Target, x: Operand, w: Operand, out_dtype: np.dtype) ->
     g = jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[0]), BF16)
     if auto.mesh_of((x, w)) or target.backend_for(transposed_linear, g, w) != "mosaic":  # type: ignore[arg-type]
         return _in_f32
-    return functools.partial(
-        with_transpose, _in_f32, lambda g, w: target.run(transposed_linear, g.astype(BF16), w).astype(F32)
-    )
+
+    def transpose(g: jax.Array, constants: tuple[QArray, Extent | None]) -> jax.Array:
+        return target.run_within(constants[1], transposed_linear, g.astype(BF16), constants[0]).astype(F32)
+
+    return lambda x, w: with_transpose(lambda x, constants: _in_f32(x, constants[0]), transpose, x, (w, target.extent))
 
 
 def _differentiable(operand: Operand) -> jax.Array:

@@ -22,6 +22,7 @@ from jaxq.ops.quantize.reference import parts
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
+from jaxq.runtime.padding import Extent
 from jaxq.runtime.partitioning import Axes, over_shards, shared_maximum
 from jaxq.runtime.shapes import as_rows
 
@@ -48,7 +49,8 @@ def quantize(
     format = get_format(format)
     x = arguments.quantizable(x, format)
     scale = arguments.scale("scale", scale, format)
-    return quantize_on(target_for("quantize", backend, x), format, axis_name, x, scale, key)
+    target = target_for("quantize", backend, x).on_padded_rows()
+    return quantize_on(target, format, axis_name, x, scale, key, target.extent)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -59,12 +61,13 @@ def quantize_on(
     x: jax.Array,
     scale: jax.Array | None,
     key: jax.Array | None,
+    extent: Extent | None = None,
 ) -> QArray:
     def shard(
         axes: Axes, x: jax.Array, scale: jax.Array | None, noise: jax.Array | None
     ) -> tuple[jax.Array | None, ...]:
-        matrix, outer, noise = _kernel_arguments(target, axes, format, axis_name, x, scale, noise)
-        codes, scales = target.run(reference.quantize, matrix, outer, noise, format=format)
+        matrix, outer, noise = _kernel_arguments(target, axes, format, axis_name, x, scale, noise, extent)
+        codes, scales = target.run(reference.quantize, matrix, outer, noise, extent, format=format)
         scales = scales if outer is None or format.two_level else outer  # Which every shard is known to have.
         return (
             codes.reshape(*x.shape[:-1], codes.shape[-1]),
@@ -95,6 +98,7 @@ def _kernel_arguments(
     x: jax.Array,
     scale: jax.Array | None,
     noise: jax.Array | None,
+    extent: Extent | None,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """A shard of x with at least two axes, any scale that it cannot find in its blocks, and its random bits."""
     axes.keep_blocks("x", x.shape, "*k", units_of(format))
@@ -102,7 +106,7 @@ def _kernel_arguments(
     if scale is not None:
         outer = fixed_scale(scale).reshape((1,) * x.ndim)
     elif format.has_outer_scale:  # The largest amax has the largest scale.
-        outer = shared_maximum(target.run(reference.outer_scale, x, format=format), axis_name, axes("*k"))
+        outer = shared_maximum(target.run(reference.outer_scale, x, extent, format=format), axis_name, axes("*k"))
     elif format.block[1] is None and axes("k"):
         outer = shared_maximum(blocks.outer_scale(x, format, PORTABLE), axes("k"))
     return x, outer, None if noise is None else noise.reshape(x.shape)
@@ -160,7 +164,8 @@ def fake_quantize(
     if tile is not None and scale is not None:
         raise ValueError("tile finds a scale for each tile, and scale fixes one for the tensor; pass only one of them")
     tile = None if tile is None else _checked_tile(tile, format)
-    return fake_quantize_on(target_for("fake_quantize", backend, x), format, dtype, tile, axis_name, x, scale, key)
+    target = target_for("fake_quantize", backend, x).on_padded_rows()
+    return fake_quantize_on(target, format, dtype, tile, axis_name, x, scale, key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
@@ -176,14 +181,13 @@ def fake_quantize_on(
 ) -> jax.Array:
     def shard(axes: Axes, x: jax.Array, scale: jax.Array | None, noise: jax.Array | None) -> jax.Array:
         if tile is None:
-            matrix, outer, noise = _kernel_arguments(target, axes, format, axis_name, x, scale, noise)
+            matrix, outer, noise = _kernel_arguments(target, axes, format, axis_name, x, scale, noise, target.extent)
         else:
             axes.keep_blocks("x", x.shape, "*k", tile[1:])
             axes.keep_rows("x", x.shape, tile[0])
             matrix, outer, noise = as_rows(x), None, None if noise is None else as_rows(noise)
-        return target.run(reference.fake_quantize, matrix, outer, noise, format=format, dtype=dtype, tile=tile).reshape(
-            x.shape
-        )
+        operands = matrix, outer, noise, target.extent
+        return target.run(reference.fake_quantize, *operands, format=format, dtype=dtype, tile=tile).reshape(x.shape)
 
     frozen = jax.lax.stop_gradient(x)
     rounded = over_shards(shard, "*k", target, x=(frozen, "*k"), scale=(scale, ""), noise=(_noise_for(x, key), "*k"))
@@ -208,13 +212,13 @@ def _checked_tile(tile: Sequence[int], format: Format) -> tuple[int, int]:
 def amax(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
     """The largest magnitude in x as an f32 scalar: NaN if x holds one, and 0 if it is empty. It has no gradient."""
     x = arguments.array("x", x, min_ndim=0)
-    return _amax(target_for("amax", backend, x), x)
+    return _amax(target_for("amax", backend, x).on_padded_rows(), x)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _amax(target: Target, x: jax.Array) -> jax.Array:
     def shard(axes: Axes, x: jax.Array) -> jax.Array:
-        return shared_maximum(target.run(reference.amax, jnp.atleast_2d(x)).reshape(()), axes("*"))
+        return shared_maximum(target.run(reference.amax, jnp.atleast_2d(x), target.extent).reshape(()), axes("*"))
 
     return over_shards(shard, "", target, x=(lax.stop_gradient(x), "*"))
 

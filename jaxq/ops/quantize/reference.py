@@ -1,4 +1,7 @@
-"""Quantization of whole arrays: the shared tile arithmetic, with the array as one tile."""
+"""Quantization of whole arrays: the shared tile arithmetic, with the array as one tile.
+
+Rows of x beyond an `extent` count as zeros.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +14,24 @@ from jaxq.formats.dtypes import E8M0
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import PORTABLE, Primitives
 from jaxq.formats.qarray import QArray
+from jaxq.runtime.padding import Extent, cleared
 
 Parts = tuple[jax.Array, jax.Array]  # Codes and scales.
 
 
-def amax(x: jax.Array) -> jax.Array:
+def amax(x: jax.Array, extent: Extent | None = None) -> jax.Array:
     """The largest magnitude, with x's rank."""
-    return from_bits(scales.amax(PORTABLE.widen(x)))
+    return from_bits(scales.amax(PORTABLE.widen(cleared(x, extent))))
 
 
-def outer_scale(x: jax.Array, *, format: Format) -> jax.Array:
-    return blocks.outer_scale(x, format, PORTABLE)
+def outer_scale(x: jax.Array, extent: Extent | None = None, *, format: Format) -> jax.Array:
+    return blocks.outer_scale(cleared(x, extent), format, PORTABLE)
 
 
 def quantize(
-    x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, *, format: Format
+    x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, extent: Extent | None = None, *, format: Format
 ) -> tuple[jax.Array, jax.Array]:
-    return blocks.quantize(x, outer, noise, format, PORTABLE)
+    return blocks.quantize(cleared(x, extent), outer, noise, format, PORTABLE)
 
 
 def dequantize(
@@ -40,11 +44,13 @@ def fake_quantize(
     x: jax.Array,
     outer: jax.Array | None,
     noise: jax.Array | None,
+    extent: Extent | None = None,
     *,
     format: Format,
     dtype: np.dtype,
     tile: tuple[int, int] | None = None,
 ) -> jax.Array:
+    x = cleared(x, extent)
     if tile is not None:
         outer = tile_scales(x, format, tile)
     return blocks.fake_quantize(x, outer, noise, format, dtype, PORTABLE)
@@ -69,17 +75,18 @@ def parts(q: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
 
 
 def maxima(
-    x: jax.Array, needless: jax.Array | None, *, primitives: Primitives = PORTABLE
+    x: jax.Array, needless: jax.Array | None, extent: Extent | None = None, *, primitives: Primitives = PORTABLE
 ) -> tuple[jax.Array, jax.Array]:
     """The bits of the largest magnitude in each row, [M, 1], and column, [1, N]; or any, if `needless` > 0."""
     del needless
-    wide = primitives.widen(x)
+    wide = primitives.widen(cleared(x, extent))
     return scales.amax(wide, (1,)), scales.amax(wide, (0,))
 
 
 def cast(
     x: jax.Array,
     outers: tuple[jax.Array | None, jax.Array | None],
+    extent: Extent | None = None,
     *,
     formats: tuple[Format | None, Format | None],
     measures: bool,
@@ -91,7 +98,7 @@ def cast(
     Training needs both, since the FP8 tensor cores sum only along rows. Square blocks round both alike,
     so `reuses_codes` saves work and changes no bit.
     """
-    first = second = None
+    x, first, second = cleared(x, extent), None, None
     if formats[0] is not None:
         first = blocks.quantize(x, outers[0], None, formats[0], primitives)
     if (

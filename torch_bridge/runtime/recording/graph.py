@@ -17,10 +17,15 @@ _get_edges = getattr(driver, "cuGraphGetEdges_v2", driver.cuGraphGetEdges)  # CU
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """`launch(stream)` reads its pointers from `words`, a ctypes array of 8-byte integers."""
+    """`launch(stream)` reads its pointers from `words`, a ctypes array of 8-byte integers.
+
+    Attributes:
+        name: A kernel's.
+    """
 
     words: "ctypes.Array[ctypes.c_uint64]"
     launch: Callable[[int], tuple[driver.CUresult]]
+    name: str = ""
 
 
 def check(result: tuple[CStruct, ...]) -> CStruct:
@@ -51,7 +56,8 @@ def _read_kernel(node: int) -> Step:
     config = driver.CUlaunchConfig()
     for field in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
         setattr(config, field, getattr(kernel, field))
-    if attributes := _read_attributes(node, function):
+    name = (driver.cuFuncGetName(function)[1] or b"").decode()
+    if attributes := _read_attributes(node, uses_pdl=name.startswith(PDL_PREFIX)):
         config.attrs, config.numAttrs = attributes, len(attributes)
 
     is_packed = not kernel.kernelParams and kernel.extra
@@ -72,7 +78,7 @@ def _read_kernel(node: int) -> Step:
         address = ctypes.addressof(table)
         return driver.cuLaunchKernelEx(config, function, 0 if is_packed else address, address if is_packed else 0)
 
-    return Step(words, launch)
+    return Step(words, launch, name)
 
 
 def _separate_arguments(function: driver.CUfunction, table: int) -> list[bytes]:
@@ -93,7 +99,7 @@ def _packed_arguments(extra: int) -> bytes:
     return ctypes.string_at(values[_PACKED_BUFFER], ctypes.c_size_t.from_address(values[_PACKED_SIZE]).value)
 
 
-def _read_attributes(node: int, function: driver.CUfunction) -> list[driver.CUlaunchAttribute]:
+def _read_attributes(node: int, *, uses_pdl: bool) -> list[driver.CUlaunchAttribute]:
     """Those that change what a kernel computes, and PDL, which a graph does not keep for its first kernel."""
     cluster, cooperative, early = (driver.CUlaunchAttribute() for _ in range(3))
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -106,7 +112,6 @@ def _read_attributes(node: int, function: driver.CUfunction) -> list[driver.CUla
     for axis in "xyz":
         setattr(cluster.value.clusterDim, axis, getattr(sizes.clusterDim, axis))
     cooperative.value.cooperative, early.value.programmaticStreamSerializationAllowed = together.cooperative, 1
-    uses_pdl = (driver.cuFuncGetName(function)[1] or b"").startswith(PDL_PREFIX.encode())
     are_set = sizes.clusterDim.x, together.cooperative, uses_pdl
     return list(itertools.compress((cluster, cooperative, early), are_set))
 

@@ -77,6 +77,7 @@ def _record(
 
     # Copies, since the caller's tensors may alias each other, and a replay must be seen not to read these.
     arrays = list(map(_copy, samples, inputs))
+    torch.cuda.current_stream(device).synchronize()
     needed = 2 * (memory.output_size_in_bytes + memory.temp_size_in_bytes)
     if torch.cuda.mem_get_info(device)[0] < needed + _PAGE * 4 * len(inputs):
         torch.cuda.empty_cache()
@@ -103,7 +104,6 @@ def _copy(sample: Tensor, like: Aval) -> jax.Array:
     # A spare byte, so that the end of one copy is not taken for the start of the next.
     data = sample.new_zeros(like.size * like.dtype.itemsize + 1, dtype=torch.uint8)[:-1]
     data[: sample.nbytes].copy_(as_bytes(sample))
-    torch.cuda.current_stream(sample.device).synchronize()
     copy = data.view(to_torch_dtype(like.dtype)).view(like.shape)
     return private_jax.from_dlpack(torch.utils.dlpack.to_dlpack(copy), own_device(sample.device))
 

@@ -8,6 +8,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from jaxq.runtime.padding import WITHIN_EXTENT
 from torch_bridge.runtime import private
 from torch_bridge.runtime.recording.graph import Step, check
 from torch_bridge.runtime.recording.steps import Buffer, find_slots
@@ -29,6 +30,8 @@ class Recording:
         self._steps = [(step.words, find_slots(step.words, buffers), step.launch) for step in steps]
         uses_temporary = any(slot.buffer == len(buffers) - 1 for _, slots, _ in self._steps for slot in slots)
         self._temporary_size = buffers[-1].size if uses_temporary else 0
+        unbounded = [step for step in steps if WITHIN_EXTENT not in step.name]
+        self._read_whole = {slot.buffer for step in unbounded for slot in find_slots(step.words, buffers)}
         self._sizes = [buffer.size for buffer in buffers]
         self._executable = executable  # It owns the kernels and the constants.
         self._context, self._context_address, self._device = context, int(context), device
@@ -37,14 +40,11 @@ class Recording:
     def launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], needs_zeros: bool = True) -> None:
         """An input that is shorter than it was in the recording is copied, and padded with zeros.
 
-        Unless the program `needs_zeros`, whatever follows the input in memory serves as its padding, if anything does.
+        Unless the program `needs_zeros`, it stays where it is if no step reads beyond it, or memory follows it.
         """
         driver.cuCtxPushCurrent(self._context)  # The thread may have another device's, or none yet.
         try:
-            tensors = [
-                t if t.nbytes == size or (not needs_zeros and _can_read(t, size)) else self._padded(t, size)
-                for t, size in zip(inputs, self._sizes, strict=False)
-            ]
+            tensors = [self._whole(index, t, needs_zeros) for index, t in enumerate(inputs)]
             self.launch_at([t.data_ptr() for t in (*tensors, *outputs)])
         finally:
             driver.cuCtxPopCurrent()
@@ -70,6 +70,12 @@ class Recording:
                     words[word] = addresses[buffer] + offset
                 if (result := launch(stream))[0]:
                     check(result)
+
+    def _whole(self, index: int, t: Tensor, needs_zeros: bool) -> Tensor:
+        if t.nbytes == (size := self._sizes[index]):
+            return t
+        can_stay = not needs_zeros and (index not in self._read_whole or _can_read(t, size))
+        return t if can_stay else self._padded(t, size)
 
     def _padded(self, t: Tensor, size: int) -> Tensor:
         padded, stream = self._scratch(size), private.current_stream(self._device.index)

@@ -21,9 +21,9 @@ def _for_operands(x: Operand, w: Operand, _bias: jax.Array | None, groups: Group
 
 
 KERNELS: Kernels = {
-    reference.linear: Kernel.chosen_by(_for_operands),
-    reference.fused_linear: Kernel(fused.linear, fused.cannot_run),
-    reference.transposed_linear: Kernel(gradient.transposed_linear, gradient.cannot_run),
+    reference.linear: Kernel.chosen_by(_for_operands, takes_extent=True),
+    reference.fused_linear: Kernel(fused.linear, fused.cannot_run, takes_extent=True),
+    reference.transposed_linear: Kernel(gradient.transposed_linear, gradient.cannot_run, takes_extent=True),
     reference.ragged_linear: Kernel(ragged.ragged_linear, ragged.cannot_run),
     **simt.on_any_card({reference.clear_rows: Kernel(clear.clear_rows)}),
 }

@@ -18,6 +18,7 @@ from jaxq.ops.matmul import reference
 from jaxq.ops.matmul.mosaic.packed import linear as packed
 from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
+from jaxq.runtime.padding import Extent
 from jaxq.runtime.shapes import pad_to, round_up
 
 
@@ -39,8 +40,9 @@ def linear(
     out_dtype: np.dtype,
     fast_accum: bool,
     device: Device,
+    extent: Extent | None = None,
 ) -> jax.Array:
-    product = functools.partial(packed.linear, groups=groups, fast_accum=fast_accum, device=device)
+    product = functools.partial(packed.linear, groups=groups, fast_accum=fast_accum, device=device, extent=extent)
     *smaller, largest = _adapted(x, w, groups)
     if not smaller:
         return product(*largest, bias, out_dtype=out_dtype)

@@ -25,6 +25,7 @@ from jaxq.ops.matmul.product import Product
 from jaxq.ops.matmul.reference import scales_after_sum
 from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
+from jaxq.runtime.padding import Extent
 from jaxq.runtime.shapes import pad_to, round_up
 
 _TMA_MULTIPLES = (ROW_MULTIPLE, 16, K_BLOCK // 2)  # Of M, N and K.
@@ -60,6 +61,7 @@ def linear(
     out_dtype: np.dtype,
     fast_accum: bool,
     device: Device,
+    extent: Extent | None = None,
 ) -> jax.Array:
     product = Product.of(x, w, bias, None)
     sizes = product.sizes
@@ -67,7 +69,7 @@ def linear(
     # TMA clips whole tiles at an array's edge. The interpreter does not.
     m, n, k = map(round_up, sizes, (tile.m, tile.n, tile.k) if device.interprets else _TMA_MULTIPLES)
     k = round_up(k, K_BLOCK) if k > sizes[2] else k  # If it is copied anyway, the wider swizzle is faster.
-    scheduler = TileScheduler(m, n, k, tile, device.sm_count)
+    scheduler = TileScheduler(m, n, k, tile, device.sm_count, extent=extent)
     out = _matmul(
         pad_to(product.x.values[0], (m if m < _STAGE_ROWS else round_up(m, _STAGE_ROWS), k)),
         pad_to(product.w.values[0], (n, k)),

@@ -13,6 +13,7 @@ from jaxq.formats.format import Format
 from jaxq.formats.primitives import PORTABLE
 from jaxq.gpu.tile_map import LARGEST_TILE, Grid, Tiled, TileMap, choose_tile
 from jaxq.ops.quantize.reference import tile_scales
+from jaxq.runtime.padding import Extent, cleared
 
 
 def cannot_run(*_args: object, format: Format, **_options: object) -> str | None:
@@ -22,7 +23,13 @@ def cannot_run(*_args: object, format: Format, **_options: object) -> str | None
 
 
 def quantize(
-    tiles: TileMap, x: jax.Array, outer: jax.Array | None, noise: jax.Array | None, *, format: Format
+    tiles: TileMap,
+    x: jax.Array,
+    outer: jax.Array | None,
+    noise: jax.Array | None,
+    extent: Extent | None = None,
+    *,
+    format: Format,
 ) -> tuple[jax.Array, jax.Array]:
     shape = _as_stack(x.shape, format)
     outer, tile = _plan(x, outer, format)
@@ -40,7 +47,12 @@ def quantize(
         return [codes.astype(jnp.uint8) if _is_repacked(format) else format.codes.pack(codes), scales][: len(outputs)]
 
     results = tiles(
-        quantize_tile, _inputs(x, outer, noise, format), outputs, Grid(shape, tile), name=f"quantize_{format.name}"
+        quantize_tile,
+        _inputs(x, outer, noise, format),
+        outputs,
+        Grid(shape, tile),
+        name=f"quantize_{format.name}",
+        extent=extent,
     )
     packed, block_scales = results if outer is None or format.two_level else (results[0], outer)
     packed = format.codes.pack(packed.astype(jnp.int32)) if _is_repacked(format) else packed
@@ -84,6 +96,7 @@ def fake_quantize(
     x: jax.Array,
     outer: jax.Array | None,
     noise: jax.Array | None,
+    extent: Extent | None = None,
     *,
     format: Format,
     dtype: np.dtype,
@@ -91,7 +104,7 @@ def fake_quantize(
 ) -> jax.Array:
     shape = _as_stack(x.shape, format)
     if tile is None or not _fits_a_program(tile):  # Else each program holds one tile, and finds its scale itself.
-        outer, tile = _plan(x, outer if tile is None else tile_scales(x, format, tile), format)
+        outer, tile = _plan(x, outer if tile is None else tile_scales(cleared(x, extent), format, tile), format)
     primitives = tiles.primitives
 
     def fake_quantize_tile(x: jax.Array, outer: jax.Array | None, noise: jax.Array | None) -> list[jax.Array]:
@@ -105,6 +118,7 @@ def fake_quantize(
         [Tiled(jax.ShapeDtypeStruct(shape, dtype))],
         Grid(shape, tile),
         name=f"fake_quantize_{format.name}",
+        extent=extent,
     )
     return values.reshape(x.shape)
 

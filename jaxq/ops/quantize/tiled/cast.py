@@ -11,6 +11,7 @@ from jaxq.formats.format import Format
 from jaxq.gpu.tile_map import Grid, Tiled, TileMap
 from jaxq.ops.quantize import reference
 from jaxq.ops.quantize.reference import Parts
+from jaxq.runtime.padding import Extent
 
 _SIDE = 128
 _VALUES_PER_WARP = 2048
@@ -22,7 +23,9 @@ def cannot_run(*_args: object, formats: tuple[Format | None, ...], **_options: o
     return None if fits else f"needs blocks whose sides are 1, {_SIDE} or the whole"
 
 
-def maxima(tiles: TileMap, x: jax.Array, needless: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def maxima(
+    tiles: TileMap, x: jax.Array, needless: jax.Array | None, extent: Extent | None = None
+) -> tuple[jax.Array, jax.Array]:
     grid = _grid(x)
 
     def of_tile(tile: jax.Array) -> list[jax.Array]:
@@ -33,7 +36,7 @@ def maxima(tiles: TileMap, x: jax.Array, needless: jax.Array | None) -> tuple[ja
         Tiled(jax.ShapeDtypeStruct((1, grid.counts[1 - axis], x.shape[axis]), jnp.int32), (_SIDE, 1), axis == 0)
         for axis in range(2)
     ]
-    rows, columns = tiles(of_tile, [Tiled(x[None])], outputs, grid, name="maxima", unless=needless)
+    rows, columns = tiles(of_tile, [Tiled(x[None])], outputs, grid, name="maxima", unless=needless, extent=extent)
     return rows[0].max(0)[:, None], columns.max(1)
 
 
@@ -41,6 +44,7 @@ def cast(
     tiles: TileMap,
     x: jax.Array,
     outers: tuple[jax.Array | None, jax.Array | None],
+    extent: Extent | None = None,
     *,
     formats: tuple[Format | None, Format | None],
     measures: bool,
@@ -68,7 +72,9 @@ def cast(
         for side, (outer, format) in enumerate(zip(outers, formats, strict=True))
     ]
     amaxes = [Tiled(jax.ShapeDtypeStruct((1, *grid.counts), F32), grid.tile)] if measures else []
-    results = tiles(of_tile, [Tiled(x[None]), *given], [*parts(0), *parts(1), *amaxes], grid, name="cast")
+    results = tiles(
+        of_tile, [Tiled(x[None]), *given], [*parts(0), *parts(1), *amaxes], grid, name="cast", extent=extent
+    )
     arrays = (each[0] for each in results)
     first, second = (
         (next(arrays), next(arrays) if outer is None else outer) if format else None

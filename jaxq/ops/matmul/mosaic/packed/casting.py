@@ -84,15 +84,15 @@ class CastingMainloop(MmaMainloop):
             body(row, first * WARP + self._lane)
 
     def _copy(self, row: jax.Array, run: jax.Array) -> None:
-        runs = self.product.sizes[2] // _RUN
+        runs, rows = self.product.sizes[2] // _RUN, self.pipeline.scheduler.rows
         ptx.run(
             f""".reg .b64 source; cvta.to.global.u64 source, $x; mad.wide.u32 source, $index, {_RUN_BYTES}, source;
             cp.async.cg.shared.global [$target], [source], {_RUN_BYTES}, $size;""",
             {},
             x=self.product.x.values,
-            index=row * runs + jnp.minimum(run, runs - 1),
+            index=jnp.minimum(row, rows - 1) * runs + jnp.minimum(run, runs - 1),
             target=self._address(row, run),
-            size=jnp.where(run < runs, np.int32(_RUN_BYTES), np.int32(0)),
+            size=jnp.where((run < runs) & (row < rows), np.int32(_RUN_BYTES), np.int32(0)),
         )
 
     def _values(self, row: jax.Array, run: jax.Array) -> jax.Array:

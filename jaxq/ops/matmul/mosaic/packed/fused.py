@@ -16,6 +16,7 @@ from jaxq.ops.matmul.mosaic.packed.decode import Decoder
 from jaxq.ops.matmul.mosaic.packed.mma import MOST_ROWS
 from jaxq.ops.matmul.reference import Fusion
 from jaxq.runtime.device import Device
+from jaxq.runtime.padding import Extent
 
 
 def cannot_run(
@@ -42,8 +43,11 @@ def linear(
     out_dtype: np.dtype,
     fast_accum: bool,
     device: Device,
+    extent: Extent | None = None,
 ) -> jax.Array:
-    return packed.linear(x, w, bias, None, out_dtype=out_dtype, fast_accum=fast_accum, device=device, fusion=fusion)
+    return packed.linear(
+        x, w, bias, None, out_dtype=out_dtype, fast_accum=fast_accum, device=device, fusion=fusion, extent=extent
+    )
 
 
 def _cannot_cast(x: Operand, format: Format, device: Device) -> str | None:

@@ -17,6 +17,7 @@ from jaxq.ops.matmul.mosaic.packed.transposed import TransposedMainloop
 from jaxq.ops.matmul.product import Product, Side
 from jaxq.ops.matmul.six_bits import without_fp6
 from jaxq.runtime.device import Device
+from jaxq.runtime.padding import Extent
 
 
 def cannot_run(_g: jax.Array, w: QArray, *, device: Device) -> str | None:
@@ -25,16 +26,18 @@ def cannot_run(_g: jax.Array, w: QArray, *, device: Device) -> str | None:
     return cannot_decode(w.format) or cannot_pack(w.shape[0], device) or cannot_pack(w.shape[1], device)
 
 
-def transposed_linear(g: jax.Array, w: QArray, *, device: Device, tile: Tiling | None = None) -> jax.Array:
+def transposed_linear(
+    g: jax.Array, w: QArray, *, device: Device, tile: Tiling | None = None, extent: Extent | None = None
+) -> jax.Array:
     rows, side = g.reshape(-1, g.shape[-1]), operands.transposed(operands.as_bytes(Side.of(without_fp6(w), ())))
 
-    def product(rows: jax.Array, side: Side, dtype: np.dtype) -> jax.Array:
+    def product(rows: jax.Array, side: Side, dtype: np.dtype, extent: Extent | None = None) -> jax.Array:
         both = Product(Side.of(rows, ()), side, None, None, 1)
         parts, mainloops = tiles.parts_of_k(both), Mainloops(TransposedMainloop, TransposedMainloop)
-        return multiply(both, mainloops, tile or tiles.choose(both, device, parts), dtype, device, parts)
+        return multiply(both, mainloops, tile or tiles.choose(both, device, parts), dtype, device, parts, extent)
 
     if side.row_scales is None or side.row_scales.size == 1:
-        out = product(rows, side, BF16)
+        out = product(rows, side, BF16, extent)
     else:  # Those scales change along the sum, so they go into g, which then takes two bf16 to hold.
         halves = product(_high_and_low(widen(rows) * side.row_scales), dataclasses.replace(side, row_scales=None), F32)
         out = (halves[: len(rows)] + halves[len(rows) :]).astype(BF16)

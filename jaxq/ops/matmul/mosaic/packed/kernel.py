@@ -17,6 +17,7 @@ from jaxq.gpu.mosaic.pipeline import Load, Pipeline, Staged, Turn, launch
 from jaxq.gpu.mosaic.scheduler import TileScheduler, WorkTile
 from jaxq.ops.matmul.mosaic.packed.mainloop import Mainloop
 from jaxq.ops.matmul.product import Product
+from jaxq.runtime.padding import WITHIN_EXTENT
 
 
 def matmul(
@@ -31,6 +32,8 @@ def matmul(
     # Unless it is FP8, x has many spans, and each load costs the producer instructions.
     x_at_once = product.x.format is None and not interpret
     x_stages = [] if product.fusion.act_format else [x_stage._replace(loads=1) if x_at_once else x_stage]
+    if x_stages and scheduler.can_overlap(x_rows) and product.x.format is None:  # Then x may be the caller's own.
+        scheduler = dataclasses.replace(scheduler, overlaps=True)
     if x_stages:
         x = x.reshape(-1, product.x_members, *((x.shape[2] // x_span, x_span) if x_at_once else x.shape[2:]))
 
@@ -48,8 +51,9 @@ def matmul(
     def consume(pipeline: Pipeline, warpgroup: jax.Array, gmem: Product, out_gmem: Ref, scratch: Sequence[Ref]) -> None:
         _consume(mainloop(product=gmem, pipeline=pipeline, scratch=scratch, warpgroup=warpgroup), out_gmem)
 
+    name = f"matmul_{product.w.format.name if product.w.format else 'codebook' if product.w.codebook else w.dtype}"
     return launch(
-        name=f"matmul_{product.w.format.name if product.w.format else 'codebook' if product.w.codebook else w.dtype}",
+        name=name + WITHIN_EXTENT if scheduler.overlaps or (scheduler.extent and not x_stages) else name,
         scheduler=scheduler,
         inputs=dataclasses.replace(product, x=dataclasses.replace(product.x, values=x), groups=None),
         out=jax.ShapeDtypeStruct((scheduler.m, scheduler.batch, scheduler.n), out_dtype),

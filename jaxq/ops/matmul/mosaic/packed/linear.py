@@ -33,6 +33,7 @@ from jaxq.ops.matmul.reference import Fusion, epilogue_in_xla, result_shape
 from jaxq.ops.matmul.six_bits import without_fp6
 from jaxq.runtime.device import Device
 from jaxq.runtime.groups import Groups
+from jaxq.runtime.padding import Extent
 from jaxq.runtime.shapes import round_up
 
 K_MULTIPLE = SWIZZLE_BYTES // BF16.itemsize
@@ -90,6 +91,7 @@ def linear(
     device: Device,
     tile: Tiling | None = None,
     fusion: Fusion | None = None,
+    extent: Extent | None = None,
 ) -> jax.Array:
     del fast_accum  # Scales that change along K need the sum in f32.
     # Only `mma`'s mainloop reads 6-bit codes. With enough rows, a copy is sooner than its many low tiles.
@@ -104,7 +106,7 @@ def linear(
     if _scales_outgrow_x(product, tile):
         product = dataclasses.replace(product, w=operands.within_f16(product.w))
     mainloops = _mainloops(product, tile)
-    out = multiply(product, mainloops, tile, F32 if out_dtype in FP8_DTYPES else out_dtype, device, parts)
+    out = multiply(product, mainloops, tile, F32 if out_dtype in FP8_DTYPES else out_dtype, device, parts, extent)
     out = out.reshape(*result_shape(x, w, groups)[:-1], -1)
     return epilogue(out, jnp.float32(1), None, out_dtype) if out_dtype in FP8_DTYPES else out
 
@@ -119,7 +121,13 @@ def product_of(x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | 
 
 
 def multiply(
-    product: Product, mainloops: Mainloops, tile: Tiling, out_dtype: np.dtype, device: Device, parts: int = 1
+    product: Product,
+    mainloops: Mainloops,
+    tile: Tiling,
+    out_dtype: np.dtype,
+    device: Device,
+    parts: int = 1,
+    extent: Extent | None = None,
 ) -> jax.Array:
     """[M, batch, N], with K in so many parts."""
     (m, n, k), mainloop = product.sizes, mainloops.few_rows if tile.m <= MOST_ROWS else mainloops.many_rows
@@ -129,9 +137,9 @@ def multiply(
         mainloop, columns = mainloops.interpreted, round_up(n, tile.n)
     if parts == 1:
         kind = PairScheduler if product.fusion.is_gated else TileScheduler
-        scheduler = kind(m, columns, k, tile, device.sm_count, product.batch, product.groups)
+        scheduler = kind(m, columns, k, tile, device.sm_count, product.batch, product.groups, extent)
         return matmul(in_kernel, mainloop, scheduler, out_dtype, device.interprets)[..., :n]
-    scheduler = SplitKScheduler(m, columns, k, tile, device.sm_count, parts)
+    scheduler = SplitKScheduler(m, columns, k, tile, device.sm_count, parts, extent=extent)
     sums = matmul(in_kernel, mainloop, scheduler, F32, device.interprets)[..., :n]
     return _joined(sums, product, out_dtype)
 
