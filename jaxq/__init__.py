@@ -19,6 +19,7 @@ from jaxq.formats.qarray import QArray
 from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.formats.sharding import shard, shardings_of
 from jaxq.formats.small_float import SmallFloat
+from jaxq.ops.attention import attention
 from jaxq.ops.deepseek import MarkovCache, act_qdq, markov_cache, markov_logits, moe_combine, swiglu_qdq
 from jaxq.ops.experts import Experts, ExpertVariant, get_variant, moe, moe_slots, route
 from jaxq.ops.matmul import batched_linear, grouped_linear, linear, swiglu_linear
@@ -60,6 +61,7 @@ __all__ = [
     "SmallFloat",
     "act_qdq",
     "amax",
+    "attention",
     "autocast",
     "batched_linear",
     "calibration",
