@@ -26,6 +26,7 @@ from benchmarks import (
     matmul,
     memory_bound,
     packed,
+    padding,
     peers,
     report,
     rotated,
@@ -39,6 +40,7 @@ from benchmarks.measurement import Count, Curve, Row, ceilings
 SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "bridge": bridge.measure,
     "generate": generate.measure,
+    "padding": padding.measure,
     "lengths": waiting.measure_training,
     "calibration": waiting.measure_calibration,
     "matmul": matmul.measure,

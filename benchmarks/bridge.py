@@ -21,7 +21,7 @@ from jaxq.formats.typing import PyTree
 
 HOST, OTHER_HOST = "bridge, host time", "bridge, host time of other calls"
 LAYER_HOST = "bridge, host time of a packed layer"
-REPLAY, PADDED = "bridge, graph replay", "bridge, padded rows"
+REPLAY = "bridge, graph replay"
 MEMORY, COMPILES = "bridge, memory", "bridge, compiles"
 
 
@@ -115,7 +115,7 @@ def _changing_rows() -> Iterator[Row | Count]:
         require(torch.equal(torch_bridge.act_qdq(x[:rows]), want[:rows]), f"act_qdq on {rows} rows")
     yield Count(COMPILES, "of act_qdq, for 1,000 random row counts up to 8192", sum(compiles))
 
-    few, inputs = x[:13], Copies(x[:5000])
+    few = x[:13]
     yield Row(
         OTHER_HOST,
         "act_qdq, padded",
@@ -123,7 +123,3 @@ def _changing_rows() -> Iterator[Row | Count]:
         "torch.add",
         _host_time(lambda: torch.add(few, few)),
     )
-    times = race(
-        {"padded": inputs.in_torch(torch_bridge.act_qdq), "exact": inputs.in_jax(jax.jit(jaxq.act_qdq))}, ROUNDS
-    )
-    yield Row(PADDED, "act_qdq 5000x1024", times["padded"], "its own shape", times["exact"])
