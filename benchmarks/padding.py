@@ -1,4 +1,4 @@
-"""What a number of rows costs that has no program of its own, in GPU time. 4200 rows run in the bucket of 6144."""
+"""What a number of rows costs that has no program of its own, in GPU time. 4224 rows run in the bucket of 6144."""
 
 import functools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from jaxq.formats.typing import PyTree
 from torch_bridge.runtime import buckets
 
 PADDED = "bridge, padded rows"
-_ROWS, _WIDTH = 4200, 4096
+_ROWS, _WIDTH = 4224, 4096
 
 
 def measure() -> Iterator[Row]:

@@ -9,23 +9,24 @@ import torch
 import torch_bridge
 from benchmarks.clock import seconds
 from benchmarks.decode import llama
-from benchmarks.measurement import Count, Row, randn
+from benchmarks.measurement import Count, Row
 
 NEW_LENGTH, CALIBRATION = "a training step at a new length", "calibrating a Llama-3-8B block"
 
 
 def measure_training() -> Iterator[Row]:
-    """The peer is the next steps at that length."""
-    layer = torch.nn.Linear(4096, 4096, bias=False, device="cuda", dtype=torch.bfloat16)
-    model = torch_bridge.train_model(torch.nn.Sequential(layer), "fp8")
+    """Of four layers. The peer is the next steps at that length."""
+    model = torch_bridge.train_model(llama(layers=4).train(), "fp8")
 
-    def step(x: torch.Tensor) -> None:
-        model(x).square().mean().backward()
+    def step(length: int) -> None:
+        ids = torch.randint(model.config.vocab_size, (1, length), device="cuda")
+        model(ids, labels=ids, use_cache=False).loss.backward()
 
-    torch_bridge.warm_up(step, randn(2048, 4096).requires_grad_(), max_rows=2048)
-    for rows in (333, 1100, 1777):
-        first, *later = (seconds(functools.partial(step, randn(rows, 4096).requires_grad_())) for _ in range(6))
-        yield Row(NEW_LENGTH, f"fp8, {rows}x4096x4096", 1e6 * first, "a warm step", 1e6 * statistics.median(later))
+    torch_bridge.warm_up(step, 1536, max_rows=1)  # The step itself compiles the one bucket that is needed here.
+    step(1536)
+    for length in (1100, 1333, 1477):
+        first, *later = (seconds(functools.partial(step, length)) for _ in range(6))
+        yield Row(NEW_LENGTH, f"fp8, {length} tokens", 1e6 * first, "a warm step", 1e6 * statistics.median(later))
 
 
 def measure_calibration() -> Iterator[Count]:

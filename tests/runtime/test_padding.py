@@ -99,6 +99,15 @@ def test_both_passes_of_training(recipe, backend):
         assert_product(got, np.float64(want), 1e-6)
 
 
+def test_a_fused_product_has_a_gradient():
+    def gradient(x, w):
+        return jax.vjp(lambda x: jaxq.linear(x, w, act_format="fp8", residual=x, backend="mosaic"), x)[1](x)[0]
+
+    x, w = normal((8, 128)), jaxq.quantize(normal((128, 128), seed=1), "nvfp4", backend="xla")
+    want = np.float64(x[:5]) @ (oracle.decode(w) + np.eye(128))
+    assert_product(within_extent(gradient)(5, padded(x, 5), w)[:5], want, 2**-8)
+
+
 def test_an_op_that_would_ignore_an_extent_is_refused():
     with pytest.raises(AssertionError, match="does not know of padding"):
         within_extent(jaxq.dequantize)(3, jaxq.quantize(normal((4, 32), BF16), "fp8"))

@@ -121,7 +121,7 @@ def _fused_linear(
     bias: jax.Array | None,
     fusion: Fusion,
 ) -> jax.Array:
-    def step_by_step(x: Operand, w: Operand, bias: jax.Array | None, fusion: Fusion) -> jax.Array:
+    def step_by_step(target: Target, x: Operand, w: Operand, bias: jax.Array | None, fusion: Fusion) -> jax.Array:
         return fusion.join(linear_on(target, fusion.act_format, out_dtype, fast_accum, x, w, bias, fusion.act_scale))
 
     return fused(step_by_step, target, out_dtype, fast_accum)(x, w, bias, fusion)
