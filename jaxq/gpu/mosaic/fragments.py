@@ -60,9 +60,9 @@ def load_16_bytes(name: str, first: int, address: str, within: int, offset: int)
     return f"xor.b32 address, {address}, {within}; ld.shared.v4.b32 {registers}, [address + {offset}];"
 
 
-def descriptor(name: str, address: str, offset: int) -> str:
-    """Code that describes to `wgmma` consecutive rows of 128 bytes, swizzled."""
+def descriptor(name: str, address: str, offset: int, *, spans_apart: int = 0) -> str:
+    """Code that describes to `wgmma` consecutive rows of 128 bytes, swizzled. A transposed operand has several spans."""
     return (
-        f"{{ .reg .b32 low; bfe.u32 low, {address}, 4, 14; add.u32 low, low, {offset >> 4}; "
+        f"{{ .reg .b32 low; bfe.u32 low, {address}, 4, 14; add.u32 low, low, {(offset >> 4) + (spans_apart >> 4 << 16)}; "
         f"mov.b64 {name}, {{low, {1 << 30 | 1024 >> 4}}}; }}"
     )

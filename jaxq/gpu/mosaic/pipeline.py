@@ -150,20 +150,20 @@ def launch(
     name: str,
     scheduler: TileScheduler,
     inputs: Inputs,
-    out: jax.ShapeDtypeStruct,
+    out: PyTree,
     operands: Sequence[Staged],
     scratch: PyTree,
     loads: Callable[[Inputs, WorkTile, jax.Array, list[Ref]], Sequence[Load]],
-    consume: Callable[[Pipeline, jax.Array, Inputs, Ref, PyTree], None],
+    consume: Callable[[Pipeline, jax.Array, Inputs, PyTree, PyTree], None],
     interpret: bool,
-) -> jax.Array:
+) -> PyTree:
     """Runs a kernel on the pipeline, with as many stages as fit beside `scratch`.
 
     Args:
         name: For profiles.
         scheduler: The tiles.
         inputs: Every array that the kernel reads.
-        out: What it writes.
+        out: What it writes: a shape and type, or a list of them.
         operands: What passes through the stages.
         scratch: The consumers' own shared memory and barriers.
         loads: Given the inputs, a tile, a stage's index along K, and each operand's place in it.
@@ -173,7 +173,7 @@ def launch(
     tile = scheduler.tile
     registers, uses_pdl = _REGISTERS.get(tile.warpgroups), not interpret and jax.__version_info__ >= (0, 11)
 
-    def kernel(inputs: Inputs, tables: PyTree, out_gmem: Ref, *, ring: PyTree, scratch: PyTree) -> None:
+    def kernel(inputs: Inputs, tables: PyTree, *out_refs: Ref, ring: PyTree, scratch: PyTree) -> None:
         warpgroup = lax.axis_index(_WARPGROUP_AXIS)
         if uses_pdl:
             plgpu.griddepcontrol_wait()
@@ -192,7 +192,7 @@ def launch(
         def _() -> None:
             if registers:
                 plgpu.set_max_registers(registers[1], action="increase")
-            consume(pipeline, warpgroup, inputs, out_gmem, scratch)
+            consume(pipeline, warpgroup, inputs, out_refs if isinstance(out, list) else out_refs[0], scratch)
 
     is_clustered = tile.cluster_size > 1
     return plgpu.kernel(

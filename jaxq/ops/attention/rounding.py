@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats import blocks
+from jaxq.formats import blocks, scales
 from jaxq.formats.bits import FRACTION, from_bits, to_bits
 from jaxq.formats.dtypes import E4M3, E8M0, F32
 from jaxq.formats.format import FORMATS, Format
@@ -57,3 +57,12 @@ def round_probabilities(p: jax.Array, format: Format, dtype: np.dtype, primitive
     """For [..., queries, keys], before they are divided by their sum: none is above 1."""
     outer = jnp.full((1,) * p.ndim, _PROBABILITIES_SCALE, F32) if format.two_level else None
     return blocks.fake_quantize(p, outer, None, format, dtype, primitives)
+
+
+def scale_of_probabilities(amax: jax.Array, format: Format, primitives: Primitives) -> jax.Array:
+    """The f32 scale that it gives to a block, from the bits of that block's largest value."""
+    if not format.two_level:
+        return scales.multiplier(scales.e8m0_scale(amax, format), None, format, primitives)
+    outer = jnp.full((1,) * amax.ndim, _PROBABILITIES_SCALE, F32)
+    code = scales.e4m3_scale(amax, outer, format, primitives, upwards=False)
+    return scales.multiplier(code, outer, format, primitives)

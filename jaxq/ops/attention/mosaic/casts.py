@@ -1,0 +1,149 @@
+"""Rounds q, k and v ahead of the products, once for all the tiles that read them.
+
+Results are [batch * heads, tokens, width], with the tokens padded to whole tiles.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Ref
+
+from jaxq.formats import blocks
+from jaxq.formats.dtypes import BF16, E4M3, F32
+from jaxq.formats.format import Format
+from jaxq.formats.primitives import Primitives
+from jaxq.formats.typing import PyTree
+from jaxq.gpu.mosaic import simt
+from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES
+from jaxq.gpu.mosaic.indices import split
+from jaxq.gpu.mosaic.simt import REGISTER, Layout, Window
+from jaxq.gpu.mosaic.simt.layout import bits
+from jaxq.ops.attention.mosaic import order
+from jaxq.ops.attention.reference import Operands
+from jaxq.ops.attention.rounding import TILE, Rounding, round_tile
+from jaxq.runtime.device import Device
+from jaxq.runtime.shapes import round_up
+
+TUNE: dict[str, int] = {}
+
+_AHEAD = 2**21  # Few CTAs fit an SM, so each fetches for one that is so many values on.
+
+
+class Fp8(NamedTuple):
+    """Rows of codes are at least one swizzled span apart.
+
+    Attributes:
+        q: E4M3.
+        q_scales: f32 [batch * heads, ...], with one for each token.
+        k: E4M3, dealt out.
+        k_scales: Like those of q, in the keys' own order.
+        v: E4M3 [batch * heads, tiles * width, TILE]: each tile transposed, as FP8's `wgmma` needs.
+        v_scales: f32 [batch * heads, tiles, 1].
+    """
+
+    q: jax.Array
+    q_scales: jax.Array
+    k: jax.Array
+    k_scales: jax.Array
+    v: jax.Array
+    v_scales: jax.Array
+
+
+def to_fp8(operands: Operands, rounding: Rounding, device: Device) -> Fp8:
+    def by_token(run: int, primitives: Primitives, tile: jax.Array) -> Sequence[jax.Array]:
+        codes, scales = blocks.encode(tile, None, None, rounding.qk, primitives)
+        return order.dealt(codes, run), scales.T
+
+    def transposed(primitives: Primitives, tile: jax.Array) -> Sequence[jax.Array]:
+        return blocks.encode(tile.T, None, None, rounding.v, primitives)
+
+    (q, k, v, centre), width = operands, operands.q.shape[3]
+    height = min(TILE, TUNE.get("values", 4096) // width)  # Tokens share no scale, and small CTAs hide more latency.
+    cast, rows = functools.partial(_cast, device=device), Layout.strided((height, width), TUNE.get("threads", 128), 16)
+    results = [((height, max(width, SWIZZLE_BYTES)), E4M3), ((1, height), F32)]
+    return Fp8(
+        *cast("q", functools.partial(by_token, order.AS_GIVEN), q, None, rows, results),
+        *cast("k", functools.partial(by_token, order.FOR_FP8), k, centre, rows, results),
+        *cast("v", transposed, v, None, _in_squares(width), [((width, TILE), E4M3), ((1, 1), F32)]),
+    )
+
+
+def to_16_bits(operands: Operands, rounding: Rounding | None, device: Device) -> Sequence[jax.Array]:
+    """Rounded values in bf16, with the keys dealt out. Unrounded ones stay [batch, tokens, heads * width]."""
+    if rounding is None:
+        return [each.reshape(*each.shape[:2], -1) for each in operands[:3]]
+
+    def by_token(run: int, format: Format, primitives: Primitives, tile: jax.Array) -> Sequence[jax.Array]:
+        return [order.dealt(round_tile(tile, format, BF16, primitives), run)]
+
+    def by_column(format: Format, primitives: Primitives, tile: jax.Array) -> Sequence[jax.Array]:
+        return [order.dealt(round_tile(tile.T, format, BF16, primitives).T, order.FOR_BLOCKS)]
+
+    (q, k, v, centre), width = operands, operands.q.shape[3]
+    cast, rows = functools.partial(_cast, results=[((TILE, width), BF16)], device=device), _in_rows(width, BF16)
+    return [
+        *cast("q", functools.partial(by_token, order.AS_GIVEN, rounding.qk), q, None, rows),
+        *cast("k", functools.partial(by_token, order.FOR_BLOCKS, rounding.qk), k, centre, rows),
+        *cast("v", functools.partial(by_column, rounding.v), v, None, _in_squares(width)),
+    ]
+
+
+def _in_rows(width: int, dtype: np.dtype) -> Layout:
+    """On two threads for each column, like `_in_squares`. A thread's store is one instruction."""
+    return Layout.strided((TILE, width), 2 * width, 16 // dtype.itemsize)
+
+
+def _in_squares(width: int) -> Layout:
+    """Each thread has 8x8 values, and a warp 64 tokens."""
+    top, eight = bits(width), (REGISTER,) * 3
+    return Layout(((top, 4, 3, 2, *eight), (*range(top - 1, 4, -1), 1, 0, *eight)))
+
+
+def _cast(
+    name: str,
+    of_tile: Callable[[Primitives, jax.Array], Sequence[jax.Array]],
+    x: jax.Array,
+    centre: jax.Array | None,
+    layout: Layout,
+    results: Sequence[tuple[tuple[int, int], np.dtype]],
+    *,
+    device: Device,
+) -> list[jax.Array]:
+    """`results` are the room for what one tile gives."""
+    (batch, tokens, heads, width), primitives = x.shape, simt.primitives_for(device)
+    rows, threads = layout.shape[0], 2 ** sum(isinstance(place, int) for place in layout.places)
+    tiles = round_up(tokens, TILE) // rows
+    programs, ahead = batch * tiles * heads, TUNE.get("ahead", _AHEAD) // (rows * width)
+
+    def centred(tile: jax.Array, centre: jax.Array | None) -> Sequence[jax.Array]:
+        return of_tile(primitives, tile if centre is None else primitives.widen(tile) - centre)
+
+    def locate(x_gmem: Ref, program: jax.Array) -> tuple[Window, jax.Array, jax.Array]:
+        """Its tile, its head among all of the batch's, and its number."""
+        index, head = split(program, heads)
+        sequence, number = split(index, tiles)
+        height = tokens - number * rows if tokens % TILE else None
+        return Window(x_gmem, sequence * tokens + number * rows, head * width, height), sequence * heads + head, number
+
+    def kernel(cta: simt.Cta, program: jax.Array, inputs: PyTree, out_refs: Sequence[Ref]) -> None:
+        x_gmem, centre_gmem = inputs
+        window, head, number = locate(x_gmem, program)
+        tile = simt.load(cta, window, layout)
+        row = None if centre is None else simt.load(cta, Window(centre_gmem, head), Layout(((), layout.axes[1])))
+        if ahead < programs:
+            cta.when(program + ahead < programs, lambda: simt.prefetch(cta, locate(x_gmem, program + ahead)[0], layout))
+        for ref, result in zip(out_refs, simt.apply(cta, centred, tile, row), strict=True):
+            simt.store(Window(ref, (head * tiles + number) * result.layout.shape[0]), result)
+
+    return simt.launch(
+        kernel,
+        (x.reshape(batch, tokens, heads * width), centre),
+        [jax.ShapeDtypeStruct((batch * heads, tiles * down, across), dtype) for (down, across), dtype in results],
+        name=f"attention_cast_{name}",
+        programs=programs,
+        device=device,
+        threads=threads,
+    )
