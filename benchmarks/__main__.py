@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 from benchmarks import (
+    attention,
+    attention_training,
     autocast,
     backends,
     bridge,
@@ -58,6 +60,8 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "training": training.measure,
     "autocast": autocast.measure,
     "convergence": convergence.measure,
+    "attention": attention.measure,
+    "attention_training": attention_training.measure,
     "upload": checkpoint.measure_uploads,
     "checkpoint": checkpoint.measure,
 }

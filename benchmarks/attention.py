@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn import fused_attention_stablehlo as cudnn  # JAX has no public name for cuDNN's FP8.
 
 import jaxq
 import torch_bridge
@@ -18,6 +17,7 @@ from jaxq.ops.attention.mosaic import casts, forward
 from jaxq.ops.attention.mosaic.problem import padded
 from jaxq.ops.attention.reference import Operands
 from jaxq.ops.attention.rounding import ROUNDINGS
+from jaxq.runtime import private_jax
 from jaxq.runtime.device import device_for
 
 FP8, KERNEL = "attention in FP8, casts included", "attention in FP8, the kernel alone"
@@ -60,6 +60,7 @@ def against_bf16(group: str, shape: Shape, format: str | None, *, is_causal: boo
 def kernel_alone(shape: Shape, *, is_causal: bool) -> Row:
     """Both sides are given operands that are already cast."""
     (q, k, v, _), rounding, work = _inputs(shape), ROUNDINGS["fp8"], _name(shape, is_causal)
+    cudnn = private_jax.cudnn_attention()
     lengths = jnp.full(len(q), q.shape[1], jnp.int32)
     mask = Mask(lengths, lengths, 0 * lengths, None, 0 if is_causal else None)
     problem, operands = padded(Operands(q, k, v, None), mask, rounding, WIDTH**-0.5, device_for(q))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypedDict
 
 from benchmarks import (
+    attention,
+    attention_training,
     autocast,
     backends,
     bridge,
@@ -58,6 +60,10 @@ Training is one layer's three products with their casts, as one compiled functio
 accumulation. Losses are in nats per byte on held-out text, from one run of each recipe with the same start and batches:
 {SIZE.steps} steps of {SIZE.batch * SIZE.context} bytes through {SIZE.layers} layers of width {SIZE.width}. The text is
 Python's language reference, of which a tenth is held out.
+
+Attention's shapes are sequences x tokens, and its peer is cuDNN through JAX. The model that trains with 4-bit attention
+learns the same text, in {attention_training.SIZE.steps} steps with heads of 64 and rotary embeddings.
+Its losses are means over three seeds.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
@@ -180,6 +186,10 @@ TARGETS = {
     autocast.GROUP: Target("longest time over the hand-written calls'", _worst_slowdown, 1.03, is_upper_bound=True),
     convergence.FP8: Target("largest, over bf16's", _largest, 1.01, is_upper_bound=True),
     convergence.FP4: Target("over that of quantizing afterwards", _largest, 1, is_upper_bound=True),
+    attention.FP8: Target(_LEAST, _least_speedup, 1.25),
+    attention.KERNEL: Target(_LEAST, _least_speedup, 0.95),
+    attention.TRAINING: Target(_LEAST, _least_speedup, 0.5),
+    attention_training.GAIN: Target("largest, over that of rounding afterwards", _largest, 1, is_upper_bound=True),
     bridge.HOST: Target("longest time, us", _longest, 40, is_upper_bound=True),
     bridge.LAYER_HOST: Target("longest time over the peer's", _worst_slowdown, 1.2, is_upper_bound=True),
     bridge.REPLAY: Target("longest time over the kernel's own", _worst_slowdown, 1.05, is_upper_bound=True),

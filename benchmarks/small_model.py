@@ -30,13 +30,13 @@ class Block(nnx.Module):
         self.up, self.down = linear(width, 4 * width), linear(4 * width, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        q, k, v = jnp.split(self.qkv(_normed(x)).astype(jnp.float32).reshape(*x.shape[:2], -1, 32), 3, 2)
+        q, k, v = jnp.split(self.qkv(normed(x)).astype(jnp.float32).reshape(*x.shape[:2], -1, 32), 3, 2)
         # Heads look back over different distances, in place of position embeddings.
         positions = np.arange(x.shape[1], dtype=np.float32)
         slopes = np.exp2(-np.arange(q.shape[2], dtype=np.float32))
         bias = np.multiply.outer(slopes, np.subtract.outer(positions, positions).T)[None]
         x += self.out(jax.nn.dot_product_attention(q, k, v, bias, is_causal=True).reshape(x.shape)).astype(x.dtype)
-        return x + self.down(jax.nn.gelu(self.up(_normed(x)))).astype(x.dtype)
+        return x + self.down(jax.nn.gelu(self.up(normed(x)))).astype(x.dtype)
 
 
 class Transformer(nnx.Module):
@@ -47,7 +47,7 @@ class Transformer(nnx.Module):
         self.lm_head = nnx.Linear(size.width, 256, rngs=rngs)
 
     def loss(self, text: jax.Array) -> jax.Array:
-        logits = self.lm_head(_normed(self.blocks(self.embed(text[:, :-1]))))
+        logits = self.lm_head(normed(self.blocks(self.embed(text[:, :-1]))))
         return optax.softmax_cross_entropy_with_integer_labels(logits, text[:, 1:]).mean()
 
 
@@ -68,18 +68,18 @@ def train(size: Size, recipe: str | jaxq.training.Recipe | None) -> tuple[Transf
         jaxq.nnx.advance(model)
         return loss
 
-    passages, random = _passages(size)[0], np.random.default_rng(0)
+    passages, random = passages_for(size)[0], np.random.default_rng(0)
     losses = [step(model, optimizer, jnp.asarray(random.choice(passages, size.batch))) for _ in range(size.steps)]
     return model, [float(loss) for loss in losses]
 
 
 def held_out_loss(model: Transformer, size: Size) -> float:
-    passages, loss = _passages(size)[1], nnx.jit(Transformer.loss)
+    passages, loss = passages_for(size)[1], nnx.jit(Transformer.loss)
     batches = passages[: len(passages) // size.batch * size.batch].reshape(-1, size.batch, size.context + 1)
     return float(np.mean([loss(model, batch) for batch in batches[:16]]))
 
 
-def _passages(size: Size) -> tuple[np.ndarray, np.ndarray]:
+def passages_for(size: Size) -> tuple[np.ndarray, np.ndarray]:
     """To train on, and a tenth that is held out. Topics quote each other, so a paragraph counts once."""
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
     text, length = np.frombuffer("\n".join(paragraphs).encode(), np.uint8).astype(np.int32), size.context + 1
@@ -87,5 +87,5 @@ def _passages(size: Size) -> tuple[np.ndarray, np.ndarray]:
     return np.delete(passages, np.s_[::10], 0), passages[::10]
 
 
-def _normed(x: jax.Array) -> jax.Array:
+def normed(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
@@ -81,6 +82,13 @@ def mosaic_interpreter() -> object:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     return InterpretGPUParams()
+
+
+def cudnn_attention() -> ModuleType:
+    """For the benchmarks: `jax.nn` does not offer cuDNN's FP8."""
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    return fused_attention_stablehlo
 
 
 def address_of(memref: Lowered, *, bits: int) -> Register:

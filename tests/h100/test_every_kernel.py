@@ -31,6 +31,10 @@ def weight_gradient(x, w, sizes):
     return jax.vjp(lambda w: jaxq.training.grouped_linear(x, w, sizes), w)[1](x)
 
 
+def attention_gradient(x):
+    return jax.vjp(functools.partial(jaxq.attention, format=None, is_causal=True), x, x, x)[1](x)
+
+
 def users_kernel(x):
     rounded = functools.partial(jaxq.tile.fake_quantize, format="fp8", layout="wgmma")
     return jaxq.amax(in_mosaic(rounded, x, BF16, layout="wgmma", interpret=False))
@@ -43,6 +47,7 @@ def padded_step(x, w):
 
 
 X, FEW, SIZES = wide(1024, 1024), wide(3, 1024), wide(2, dtype=np.int32)
+HEADS = wide(1, 300, 2, 64)
 # A function, its arguments, and the kernels that it has.
 CASES = {
     "quantizers": (lambda x: jaxq.dequantize(jaxq.quantize(x, "nvfp4")), [X], "amax quantize dequantize"),
@@ -62,6 +67,8 @@ CASES = {
     "padded": (padded_step, [X, quantized(X.shape, "nvfp4")], "cast_within pdl_matmul_hopper pdl_matmul_nvfp4_within"),
     "rmsquant": (jaxq.rmsquant, [FEW, *rmsquant_inputs(FEW.shape)[1:]], "rmsquant"),
     "rotated": (jaxq.rotated_linear, [jax.eval_shape(jaxq.quantize_rotated, X)] * 2, "pdl_matmul_codebook"),
+    "attention": (lambda x: jaxq.attention(x, x, x, is_causal=True), [HEADS], "attention_cast pdl_attention_fp8"),
+    "attention's gradient": (attention_gradient, [HEADS], "pdl_attention_16_bits pdl_attention_dq pdl_attention_dk_dv"),
     "a user's": (users_kernel, [wide(128, 128)], "amax"),
 }
 

@@ -118,3 +118,10 @@ def test_fsdp_with_tensor_parallelism():
         *[("all-reduce", "f32", 4096 * 1024)] * 2,  # The result, and x's gradient.
         *[("reduce-scatter", "f32", size // 8)] * 2,
     ]
+
+
+def test_attention_sends_nothing():
+    x = on(mesh := eight(), (1, 1024, 8, 64), None, None, "gpu")
+    compiled = compile_for_h100(functools.partial(jaxq.attention, format=None), x, x, x, mesh=mesh)
+    assert compiled.launches("pdl_attention") == 1
+    assert not collectives(compiled.hlo)

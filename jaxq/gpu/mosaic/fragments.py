@@ -61,8 +61,9 @@ def load_16_bytes(name: str, first: int, address: str, within: int, offset: int)
 
 
 def descriptor(name: str, address: str, offset: int, *, spans_apart: int = 0) -> str:
-    """Code that describes to `wgmma` consecutive rows of 128 bytes, swizzled. A transposed operand has several spans."""
+    """Code that describes to `wgmma` consecutive rows of 128 bytes, swizzled. A transposed one has several spans."""
+    fields = (offset >> 4) + (spans_apart >> 4 << 16)
     return (
-        f"{{ .reg .b32 low; bfe.u32 low, {address}, 4, 14; add.u32 low, low, {(offset >> 4) + (spans_apart >> 4 << 16)}; "
+        f"{{ .reg .b32 low; bfe.u32 low, {address}, 4, 14; add.u32 low, low, {fields}; "
         f"mov.b64 {name}, {{low, {1 << 30 | 1024 >> 4}}}; }}"
     )

@@ -87,7 +87,7 @@ def of_keys_and_values(
             scores, *d_p = wgmma.multiply(dtype, *products[: 1 + ("dk" in wanted)])
             powers = _powers(problem, softmax.masked(scores, mask, row, band.row, problem.run), rows)
 
-            factors = [(_d_scores(problem, powers, *d_p, rows), q)] if "dk" in wanted else []
+            factors = [(_d_scores(problem, powers, each, rows), q) for each in d_p]
             if "dv" in wanted:
                 rounded = softmax.rounded(powers, problem.rounding.p) if problem.rounding else powers
                 factors.append((rounded * spread(rows.weight, powers), d_out))

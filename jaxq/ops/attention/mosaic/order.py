@@ -2,7 +2,7 @@
 
 Of each 8 columns of an accumulator, a thread holds 2. But an FP8 operand needs runs of 4 neighbouring keys in each
 thread, and a block is rounded cheaply only if one thread holds a run of 16. Attention does not mind the order of its
-keys, so their cast deals them out: the keys that land in a thread's columns are then neighbours, and nothing is shuffled.
+keys, so their cast deals them out: the keys that land in a thread's columns are neighbours, with no shuffle.
 """
 
 import jax

@@ -66,7 +66,8 @@ def store(window: Window, sums: jax.Array, run: int = order.AS_GIVEN) -> None:
 def masked(scores: jax.Array, mask: Mask, first_query: jax.Array, first_key: jax.Array, run: int) -> jax.Array:
     """Minus infinity where a query does not see a key. A warp that sees them all skips the work."""
     count, first_key = scores.size // THREADS, first_key + (ptx.thread_index() & (QUAD - 1)) * run
-    lines, bounds = [".reg .pred sees; setp.eq.s32 sees, 0, 0;"], {}
+    lines = [".reg .pred sees; setp.eq.s32 sees, 0, 0;"]
+    bounds: dict[str, jax.Array] = {}
     for half, row in enumerate(own_rows(first_query)):
         start, stop = mask.keys_of(row, row)
         bounds |= {f"start{half}": start - first_key, f"stop{half}": stop - first_key}

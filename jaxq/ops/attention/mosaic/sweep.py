@@ -1,4 +1,4 @@
-"""What attention's kernels share: each warpgroup keeps 64 rows of one head, and the pipeline sweeps others past them."""
+"""What attention's kernels share: each warpgroup keeps 64 rows of one head, and others are swept past them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from jaxq.ops.attention.mosaic.wgmma import Matrix
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MaskedScheduler(TileScheduler):
-    """A tile is some of a head's m rows. Its `member` is the head, counted through the batch, and `matrix` its sequence.
+    """A tile is some of a head's m rows. Its `member` is the head, counted over the batch, and `matrix` its sequence.
 
     Its range of K is what the mask lets it see. Under a causal mask that differs from tile to tile, so when there
     are enough, a CTA takes them in pairs from a head's two ends. CTAs that run together then still share the L2.
@@ -169,7 +169,7 @@ def sweep(
         def fetch(work: WorkTile) -> None:
             for source, smem in zip(kept_gmem, kept_smem, strict=False):
                 for load in rows_of(source, work.member, work.row + warpgroup * WGMMA_M, smem.at[warpgroup]):
-                    plgpu.copy_gmem_to_smem(load.gmem, load.smem, arrived.at[warpgroup])
+                    plgpu.copy_gmem_to_smem(load.gmem, load.smem, arrived.at[warpgroup])  # type: ignore[arg-type]
 
         def take_turn(turn: Turn, _: None) -> None:
             row, matrices = turn.work.row + warpgroup * WGMMA_M, [Matrix.among(each, warpgroup) for each in kept_smem]

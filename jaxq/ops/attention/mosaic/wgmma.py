@@ -55,7 +55,8 @@ class Product(NamedTuple):
 
 def start(dtype: np.dtype, *products: Product) -> list[jax.Array]:
     """Their accumulators, which nothing may touch before `finish`."""
-    lines, results, arguments = ["wgmma.fence.sync.aligned;"], {}, {}
+    lines, results = ["wgmma.fence.sync.aligned;"], {}
+    arguments: dict[str, jax.Array] = {}
     for number, (a, b, n, depth, sums) in enumerate(products):
         left, right, own = f"a{number}", f"b{number}", f"sums{number}"
         results[own] = ptx.fragment_like(n // 2, F32)
