@@ -11,6 +11,8 @@ from tests.oracle import BF16, F32
 from tests.support import normal
 
 NAMES = "out", "dq", "dk", "dv", "d_sinks"
+# Rounding to bf16 costs 0.002. Whatever the keys have in common multiplies that in dq, where it should cancel.
+TOLERANCES = {"out": 0.004, "dq": 0.025, "dk": 0.008, "dv": 0.004, "d_sinks": 0.008}
 # Queries, keys, heads, KV heads and width, for two sequences; and the options.
 CASES = {
     "full": ((256, 384, 2, 2, 128), {}),
@@ -54,8 +56,14 @@ def error(got, want):
 
 def errors(case, format, backend, dtype=BF16):
     """Of the output and each gradient."""
-    sizes, options = CASES[case]
+    sizes, options = CASES[case] if isinstance(case, str) else case
     arrays = inputs(*sizes, dtype)
     got = jax.jit(functools.partial(both_passes, format=format, backend=backend, **options))(*arrays)
     want = oracle.attention(*arrays, format=format, **options)
     return {name: error(*pair) for name, *pair in zip(NAMES, got, want, strict=True) if pair[0] is not None}
+
+
+def assert_kernels_agree(found, format):
+    """FP8's backward pass holds q and k in bf16, so some probabilities round to their other neighbour."""
+    tolerances = TOLERANCES | ({"dv": 0.03} if format == "fp8" else {})
+    assert all(found[name] < tolerances[name] for name in found), found

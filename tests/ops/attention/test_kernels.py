@@ -8,13 +8,11 @@ import pytest
 
 import jaxq
 from tests.ops.attention import oracle
-from tests.ops.attention.support import CASES, error, errors, inputs
+from tests.ops.attention.support import CASES, TOLERANCES, assert_kernels_agree, error, errors, inputs
 from tests.oracle import BF16, F16, F32
 from tests.runtime.test_dispatch import on
 from tests.support import assert_same_bits
 
-# bf16 results are off by 0.002. The tensor cores' short FP8 sums also move some probabilities across a tie.
-TOLERANCE = 0.01
 
 
 @pytest.mark.gpu
@@ -23,7 +21,7 @@ def test_fp8(case):
     sizes, options = CASES[case]
     arrays = inputs(*sizes)
     got = jaxq.attention(*arrays[:3], backend="mosaic", **options)
-    assert error(got, oracle.attention(*arrays, format="fp8", **options)[0]) < TOLERANCE
+    assert error(got, oracle.attention(*arrays, format="fp8", **options)[0]) < TOLERANCES["out"]
 
 
 @pytest.mark.gpu
@@ -40,7 +38,7 @@ def test_fp8(case):
     ],
 )
 def test_both_passes(case, format, dtype):
-    assert max((found := errors(case, format, "mosaic", dtype)).values()) < TOLERANCE, found
+    assert_kernels_agree(errors(case, format, "mosaic", dtype), format)
 
 
 @pytest.mark.gpu
