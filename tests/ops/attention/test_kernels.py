@@ -14,7 +14,6 @@ from tests.runtime.test_dispatch import on
 from tests.support import assert_same_bits
 
 
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_fp8(case):

@@ -16,7 +16,7 @@ from jaxq.gpu.mosaic.pipeline import Load
 from jaxq.gpu.mosaic.scheduler import WorkTile
 from jaxq.gpu.mosaic.tiling import WGMMA_M
 from jaxq.ops.attention.mosaic import softmax, wgmma
-from jaxq.ops.attention.mosaic.forward import TUNE, keys_and_values
+from jaxq.ops.attention.mosaic.forward import keys_and_values
 from jaxq.ops.attention.mosaic.problem import Problem
 from jaxq.ops.attention.mosaic.softmax import fma, for_both_rows, spread
 from jaxq.ops.attention.mosaic.sweep import Band, rows_of, staged, sweep
@@ -26,7 +26,7 @@ from jaxq.ops.attention.reference import Rows
 
 def of_queries(problem: Problem, operands: Sequence[jax.Array], d_out: jax.Array, rows: Rows) -> jax.Array:
     (q, k, v), width, dtype = operands, problem.width, d_out.dtype
-    at_once = TUNE.get("dq_at_once", 128 if width < 256 else 64)
+    at_once = 128 if width < 256 else 64
 
     def mainloop(band: Band, inputs: PyTree) -> jax.Array:
         (q, d_out), rows = band.kept, _load_rows(inputs[2], band.head, band.row)
@@ -45,7 +45,7 @@ def of_queries(problem: Problem, operands: Sequence[jax.Array], d_out: jax.Array
 
     return sweep(
         name="attention_dq",
-        scheduler=problem.over_queries(TUNE.get("dq", 2 if width < 256 else 1), at_once),
+        scheduler=problem.over_queries(2 if width < 256 else 1, at_once),
         kept=[q, d_out],
         inputs=(k, v, rows),
         out=problem.like_q,

@@ -19,6 +19,7 @@ from jaxq.formats.typing import PyTree
 from jaxq.gpu.mosaic import simt
 from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES
 from jaxq.gpu.mosaic.indices import split
+from jaxq.gpu.mosaic.ptx import THREADS
 from jaxq.gpu.mosaic.simt import REGISTER, Layout, Window
 from jaxq.gpu.mosaic.simt.layout import bits
 from jaxq.ops.attention.mosaic import order
@@ -26,8 +27,6 @@ from jaxq.ops.attention.reference import Operands
 from jaxq.ops.attention.rounding import TILE, Rounding, round_tile
 from jaxq.runtime.device import Device
 from jaxq.runtime.shapes import round_up
-
-TUNE: dict[str, int] = {}
 
 _AHEAD = 2**21  # Few CTAs fit an SM, so each fetches for one that is so many values on.
 
@@ -61,8 +60,8 @@ def to_fp8(operands: Operands, rounding: Rounding, device: Device) -> Fp8:
         return blocks.encode(tile.T, None, None, rounding.v, primitives)
 
     (q, k, v, centre), width = operands, operands.q.shape[3]
-    height = min(TILE, TUNE.get("values", 4096) // width)  # Tokens share no scale, and small CTAs hide more latency.
-    cast, rows = functools.partial(_cast, device=device), Layout.strided((height, width), TUNE.get("threads", 128), 16)
+    height = 32 * THREADS // width  # Tokens share no scale, and small CTAs hide more latency.
+    cast, rows = functools.partial(_cast, device=device), Layout.strided((height, width), THREADS, 16)
     results = [((height, max(width, SWIZZLE_BYTES)), E4M3), ((1, height), F32)]
     return Fp8(
         *cast("q", functools.partial(by_token, order.AS_GIVEN), q, None, rows, results),
@@ -83,17 +82,13 @@ def to_16_bits(operands: Operands, rounding: Rounding | None, device: Device) ->
         return [order.dealt(round_tile(tile.T, format, BF16, primitives).T, order.FOR_BLOCKS)]
 
     (q, k, v, centre), width = operands, operands.q.shape[3]
-    cast, rows = functools.partial(_cast, results=[((TILE, width), BF16)], device=device), _in_rows(width, BF16)
+    cast = functools.partial(_cast, results=[((TILE, width), BF16)], device=device)
+    rows = Layout.strided((TILE, width), 2 * width, 8)
     return [
         *cast("q", functools.partial(by_token, order.AS_GIVEN, rounding.qk), q, None, rows),
         *cast("k", functools.partial(by_token, order.FOR_BLOCKS, rounding.qk), k, centre, rows),
         *cast("v", functools.partial(by_column, rounding.v), v, None, _in_squares(width)),
     ]
-
-
-def _in_rows(width: int, dtype: np.dtype) -> Layout:
-    """On two threads for each column, like `_in_squares`. A thread's store is one instruction."""
-    return Layout.strided((TILE, width), 2 * width, 16 // dtype.itemsize)
 
 
 def _in_squares(width: int) -> Layout:
@@ -116,7 +111,7 @@ def _cast(
     (batch, tokens, heads, width), primitives = x.shape, simt.primitives_for(device)
     rows, threads = layout.shape[0], 2 ** sum(isinstance(place, int) for place in layout.places)
     tiles = round_up(tokens, TILE) // rows
-    programs, ahead = batch * tiles * heads, TUNE.get("ahead", _AHEAD) // (rows * width)
+    programs, ahead = batch * tiles * heads, _AHEAD // (rows * width)
 
     def centred(tile: jax.Array, centre: jax.Array | None) -> Sequence[jax.Array]:
         return of_tile(primitives, tile if centre is None else primitives.widen(tile) - centre)

@@ -20,7 +20,7 @@ from jaxq.gpu.mosaic.pipeline import Load, Staged
 from jaxq.gpu.mosaic.scheduler import WorkTile
 from jaxq.gpu.mosaic.simt import Window
 from jaxq.ops.attention.mosaic import order, softmax, wgmma
-from jaxq.ops.attention.mosaic.casts import TUNE, Fp8
+from jaxq.ops.attention.mosaic.casts import Fp8
 from jaxq.ops.attention.mosaic.problem import Problem
 from jaxq.ops.attention.mosaic.softmax import exp2, fma, for_both_rows, spread
 from jaxq.ops.attention.mosaic.sweep import Band, rows_of, staged, sweep
@@ -57,7 +57,7 @@ class Running(NamedTuple):
 def in_fp8(problem: Problem, codes: Fp8, sinks: jax.Array | None) -> jax.Array:
     """The tensor cores keep 14 bits of an FP8 sum, so each tile's is promoted to f32, with its scales."""
     width = problem.width
-    columns = min(width, TUNE.get("columns", 128))  # Of v, in one product.
+    columns = min(width, 128)  # Of v, in one product.
 
     def loads(inputs: PyTree, work: WorkTile, k: jax.Array, stage: list[Ref]) -> list[Load]:
         gmem, head = inputs[0], problem.kv_head(work.member)
@@ -100,7 +100,7 @@ def in_fp8(problem: Problem, codes: Fp8, sinks: jax.Array | None) -> jax.Array:
 
     return sweep(
         name="attention_fp8",
-        scheduler=problem.over_queries(TUNE.get("fp8", 3 if width < 256 else 2), TILE),
+        scheduler=problem.over_queries(3 if width < 256 else 2, TILE),
         kept=[codes.q],
         inputs=(codes._replace(q=None, k_scales=codes.k_scales.reshape(len(codes.k), -1, TILE)), sinks),  # type: ignore[arg-type]
         out=problem.like_q,
@@ -129,7 +129,7 @@ def in_16_bits(
     if width * len(formats) > 256:  # Their sums would not fit the registers.
         (first, *_), (rest, top, total) = (in_16_bits(problem, operands, sinks, [each]) for each in formats)
         return first + rest, top, total
-    at_once = TUNE.get("at_once", 64 if width * len(formats) > 128 or any(formats) else 128)
+    at_once = 64 if width * len(formats) > 128 or any(formats) else 128
 
     def mainloop(band: Band, _: PyTree) -> Running:
         factor = for_both_rows(problem.bits_per_unit)
@@ -161,7 +161,7 @@ def in_16_bits(
     rows = jax.ShapeDtypeStruct((problem.batch * problem.heads, problem.queries), F32)
     *outputs, top, total = sweep(
         name="attention_16_bits",
-        scheduler=problem.over_queries(TUNE.get("wide", 3 if width == 64 else 2), at_once),
+        scheduler=problem.over_queries(3 if width * len(formats) + at_once <= 192 else 2, at_once),
         kept=operands[:1],
         inputs=(*operands[1:], sinks),
         out=[problem.like_q] * len(formats) + [rows] * 2,
