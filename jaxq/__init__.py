@@ -20,6 +20,7 @@ from jaxq.formats.rotation import RotatedArray, Rotation
 from jaxq.formats.sharding import shard, shardings_of
 from jaxq.formats.small_float import SmallFloat
 from jaxq.ops.attention import attention
+from jaxq.ops.attention.cache import KVCache, cached_attention
 from jaxq.ops.deepseek import MarkovCache, act_qdq, markov_cache, markov_logits, moe_combine, swiglu_qdq
 from jaxq.ops.experts import Experts, ExpertVariant, get_variant, moe, moe_slots, route
 from jaxq.ops.matmul import batched_linear, grouped_linear, linear, swiglu_linear
@@ -51,6 +52,7 @@ __all__ = [
     "Experts",
     "Explanation",
     "Format",
+    "KVCache",
     "MarkovCache",
     "Notes",
     "PackedParam",
@@ -64,6 +66,7 @@ __all__ = [
     "attention",
     "autocast",
     "batched_linear",
+    "cached_attention",
     "calibration",
     "can_save",
     "concatenate",

@@ -35,6 +35,11 @@ def attention_gradient(x):
     return jax.vjp(functools.partial(jaxq.attention, format=None, is_causal=True), x, x, x)[1](x)
 
 
+def decoding_step(cache, x):
+    cache = cache.append(x, x)
+    return cache, jaxq.cached_attention(x, cache)
+
+
 def users_kernel(x):
     rounded = functools.partial(jaxq.tile.fake_quantize, format="fp8", layout="wgmma")
     return jaxq.amax(in_mosaic(rounded, x, BF16, layout="wgmma", interpret=False))
@@ -69,6 +74,11 @@ CASES = {
     "rotated": (jaxq.rotated_linear, [jax.eval_shape(jaxq.quantize_rotated, X)] * 2, "pdl_matmul_codebook"),
     "attention": (lambda x: jaxq.attention(x, x, x, is_causal=True), [HEADS], "attention_cast pdl_attention_fp8"),
     "attention's gradient": (attention_gradient, [HEADS], "pdl_attention_16_bits pdl_attention_dq pdl_attention_dk_dv"),
+    "cache": (
+        decoding_step,
+        [jax.eval_shape(lambda: jaxq.KVCache.empty(2, 4096, 8, 128, "nvfp4")), wide(2, 1, 8, 128)],
+        "pdl_append pdl_attend_cache pdl_combine_splits",
+    ),
     "a user's": (users_kernel, [wide(128, 128)], "amax"),
 }
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxq
+from tests.ops.attention.cache import support as cached
 from tests.oracle import F16, F32
 from tests.support import assert_product, assert_same_bits, normal, rmsquant_inputs, whole_bytes
 
@@ -147,6 +148,18 @@ def test_markov_logits_with_a_token_out_of_range(backend):
     w1, w2, tokens = normal((1001, 48)), normal((1001, 48), seed=1), np.int32([1000, 0, 1001, -1, 7])
     cache = jaxq.markov_cache(w1, w2, np.int32([7]))
     assert_near(results(jaxq.markov_logits, backend, normal((5, 1001), F32), tokens, w1, w2, cache))
+
+
+@pytest.mark.parametrize(("format", "width"), [("fp8", 256), ("nvfp4", 64), (None, 128)])
+def test_a_cache_that_is_filled_to_its_end(format, width):
+    """Beside NumPy, since XLA's own scatter can load an index past its last."""
+    k, q, counts = normal((3, 5, 1, width)), normal((3, 5, 3, width), seed=1), np.int32([5, 1, 2])
+    cache = cached.filled(format, [131, 0, 131], 133, 1, width)
+    cache = jax.jit(functools.partial(jaxq.KVCache.append, backend="mosaic"))(cache, k, -k, counts)
+    np.testing.assert_array_equal(cache.dequantize(F32)[0][::2, 131:], cached.rounded(k[::2, :2], format))
+    options = {"query_seq_lengths": counts, "local_window_size": 99}
+    got = jaxq.cached_attention(q, cache, backend="mosaic", **options)
+    cached.assert_close(got[1:], cached.attention(q, cache, **options)[1:], 5e-3)  # The first has overflowed.
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_delayed", "fp8_row", "fp8_block"])

@@ -8,7 +8,7 @@ from jaxq.gpu.mosaic.simt.cta import Cta
 from jaxq.gpu.mosaic.simt.evaluator import apply, primitives_for
 from jaxq.gpu.mosaic.simt.launch import launch, on_any_card
 from jaxq.gpu.mosaic.simt.layout import REGISTER, Layout
-from jaxq.gpu.mosaic.simt.memory import Window, load, load_rows, prefetch, store
+from jaxq.gpu.mosaic.simt.memory import Window, load, load_rows, load_words, prefetch, store
 from jaxq.gpu.mosaic.simt.tile import Tile, own_indices
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "launch",
     "load",
     "load_rows",
+    "load_words",
     "on_any_card",
     "own_indices",
     "prefetch",

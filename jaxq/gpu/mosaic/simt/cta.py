@@ -46,9 +46,10 @@ class Runs(NamedTuple):
 
 
 class Cta:
-    """All of a CTA's `threads` or, unless `is_whole`, each group of so many."""
+    """All of a CTA's `threads` or, unless `is_whole`, each group of so many. Under PDL, no load may be `.nc`."""
 
-    def __init__(self, threads: int, *, is_whole: bool = True) -> None:
+    def __init__(self, threads: int, *, is_whole: bool = True, uses_pdl: bool = False) -> None:
+        self._load = "ld.global" if uses_pdl else "ld.global.nc"
         self.threads, self._groups = threads, 1 if is_whole else MOST_GROUPS
         thread = ptx.scalar("mov.u32 $result, %tid.x;")
         self._group: jax.Array = jnp.int32(0) if is_whole else divide(thread, threads)
@@ -110,7 +111,7 @@ class Cta:
     def load(self, runs: Runs) -> jax.Array:
         """Their words, and zeros for those that are left out."""
         count = len(runs.offsets) * runs.words
-        code, arguments = _access(runs, "ld.global.nc.{type} {words}, [at];")
+        code, arguments = _access(runs, self._load + ".{type} {words}, [at];")
         zeros = "".join(f"mov.b32 $words[{index}], 0;" for index in range(count))
         return ptx.run(zeros + code, {"words": ptx.fragment_like(count, I32)}, **arguments)[0]
 

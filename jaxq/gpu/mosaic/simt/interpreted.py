@@ -39,8 +39,11 @@ class InterpretedCta(Cta):
     def widen_pairs(self, pairs: jax.Array, dtype: np.dtype) -> list[jax.Array]:
         return list(minifloat.widen(lax.bitcast_convert_type(_elements(pairs, 2, dtype), dtype)).T)
 
+    def of_all_threads(self, fragment: jax.Array) -> jax.Array:
+        return lax.all_gather(fragment, _THREADS)
+
     def shuffle_xor(self, fragment: jax.Array, distance: int) -> jax.Array:
-        return lax.all_gather(fragment, _THREADS)[self.thread ^ distance]
+        return self.of_all_threads(fragment)[self.thread ^ distance]
 
     def exchange(self, fragment: jax.Array, size: int, written: Slots, read: Slots) -> jax.Array:
         to, source = (first + np.asarray(offsets, I32) for first, offsets in (written, read))

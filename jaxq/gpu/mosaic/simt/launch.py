@@ -12,7 +12,7 @@ from jaxq.gpu.mosaic.ptx import THREADS
 from jaxq.gpu.mosaic.simt.cta import Cta
 from jaxq.gpu.mosaic.simt.interpreted import interpret
 from jaxq.runtime.device import HOPPER, Device
-from jaxq.runtime.kernel import Kernel, Kernels
+from jaxq.runtime.kernel import PDL_PREFIX, Kernel, Kernels
 
 # Every layout is given, and inferring them would double the time to lower.
 _COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
@@ -39,14 +39,21 @@ def launch(
     programs: int,
     device: Device,
     threads: int = THREADS,
+    uses_pdl: bool = False,
 ) -> list[jax.Array]:
-    """Runs `kernel(cta, its number, input refs, output refs)`. Outputs that are all arrays are updated in place."""
+    """Runs `kernel(cta, its number, input refs, output refs)`. Outputs that are all arrays are updated in place.
+
+    With `uses_pdl` it is launched while the kernel before it runs, and waits for that, as those on the pipeline do.
+    """
     if device.interprets:
         return interpret(kernel, inputs, outputs, programs, threads)
     is_in_place = isinstance(outputs[0], jax.Array)
 
     def body(inputs: PyTree, *refs: Ref) -> None:
-        kernel(Cta(threads), lax.axis_index("cta"), inputs, refs)
+        if uses_pdl:
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
+        kernel(Cta(threads, uses_pdl=uses_pdl), lax.axis_index("cta"), inputs, refs)
 
     call = plgpu.kernel(
         body,
@@ -55,7 +62,7 @@ def launch(
         grid_names=("cta",),
         num_threads=threads // THREADS,
         thread_name="warpgroup",
-        kernel_name=f"jaxq_{name}",
+        kernel_name=f"{PDL_PREFIX if uses_pdl else 'jaxq_'}{name}",
         compiler_params=_COMPILER_PARAMS,
     )
     if not is_in_place:

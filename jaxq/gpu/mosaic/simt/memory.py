@@ -47,6 +47,11 @@ def load(cta: Cta, window: Window, layout: Layout) -> Tile:
     return Tile(cta, layout, dtype, words.reinterpreted(registers, dtype))
 
 
+def load_words(cta: Cta, window: Window, layout: Layout) -> jax.Array:
+    """The same as a fragment, still packed."""
+    return cta.load(_runs(cta, window, layout))
+
+
 def prefetch(cta: Cta, window: Window, layout: Layout) -> None:
     cta.prefetch(_runs(cta, window, layout))
 
