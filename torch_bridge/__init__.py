@@ -23,9 +23,12 @@ from torch_bridge.nn.scaling import advance
 from torch_bridge.nn.survey import linear_weight
 from torch_bridge.nn.training import TrainingLinear
 from torch_bridge.ops import (
+    KVCache,
     act_qdq,
     amax,
+    attention,
     batched_linear,
+    cached_attention,
     dequantize,
     dequantize_rotated,
     fake_quantize,
@@ -55,6 +58,7 @@ from torch_bridge.runtime.wrapper import wrap
 
 __all__ = [
     "Experts",
+    "KVCache",
     "PackedExperts",
     "PackedWeight",
     "QTensor",
@@ -65,7 +69,9 @@ __all__ = [
     "act_qdq",
     "advance",
     "amax",
+    "attention",
     "batched_linear",
+    "cached_attention",
     "compat",
     "dequantize",
     "dequantize_rotated",
@@ -124,4 +130,8 @@ def __getattr__(name: str) -> type:
         from torch_bridge.huggingface.callback import DelayedScalingCallback
 
         return DelayedScalingCallback
+    if name == "PackedCache":
+        from torch_bridge.huggingface.cache import PackedCache
+
+        return PackedCache
     raise AttributeError(f"module 'torch_bridge' has no attribute {name!r}")

@@ -9,14 +9,18 @@ from types import ModuleType
 
 from torch import nn
 
-_REGISTRY, _QUANTIZER = "transformers.quantizers.auto", "torch_bridge.huggingface.quantizer"
+# Each module of transformers that holds a registry, and the one of ours that adds to it.
+_REGISTRIES = {
+    "transformers.quantizers.auto": "torch_bridge.huggingface.quantizer",
+    "transformers.modeling_utils": "torch_bridge.huggingface.attention",
+}
 
 
 def register_with_transformers() -> None:
-    """Now if its quantizers are loaded, and otherwise when they are, so that the order of imports does not matter."""
-    if _REGISTRY in sys.modules:
-        _register()
-    else:
+    """Now if its registries are loaded, and otherwise when they are, so that the order of imports does not matter."""
+    for registry in _REGISTRIES.keys() & sys.modules.keys():
+        _register(registry)
+    if _REGISTRIES.keys() - sys.modules.keys():
         sys.meta_path.insert(0, _AfterImport())
 
 
@@ -30,16 +34,16 @@ def outermost_models(model: nn.Module) -> list[nn.Module]:
     return [each for child in model.children() for each in outermost_models(child)]
 
 
-def _register() -> None:
+def _register(registry: str) -> None:
     if sys.modules["transformers"].__version__.partition(".")[0] not in ("3", "4"):  # Those load in another way.
-        importlib.import_module(_QUANTIZER)
+        importlib.import_module(_REGISTRIES[registry])
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _REGISTRY else None
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _REGISTRIES else None
         if spec and spec.origin:
             spec.loader = _RegisteringLoader(name, spec.origin)
         return spec
@@ -48,4 +52,4 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 class _RegisteringLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _register()
+        _register(self.name)
