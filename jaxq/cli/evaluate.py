@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.resources
+import itertools
 import json
 import math
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _ROTATED = "rotated_w4a4"
 _NO_DATA = {"nearest": None, "search": "search"}
+_CACHES, _ATTENTIONS = ("fp8", "nvfp4"), ("fp8", "mxfp8", "mxfp4", "nvfp4")
 
 
 def evaluate(
@@ -43,12 +45,20 @@ def evaluate(
     method: Method = "nearest",
     calibration: Calibration = None,
     seed: Seed = 0,
+    cache: Annotated[
+        list[str] | None, typer.Option(help=f"Formats of the KV cache, separated by commas: {', '.join(_CACHES)}.")
+    ] = None,
+    attention: Annotated[
+        list[str] | None, typer.Option(help=f"Formats of attention, separated by commas: {', '.join(_ATTENTIONS)}.")
+    ] = None,
 ) -> None:
     """Measure what each format costs a model in quality, or measure a checkpoint that is already quantized."""
     if more_formats and not formats:
         raise UsageError(f"unexpected argument {more_formats[0]!r}; formats follow --formats")
-    names = ",".join([*(formats or []), *(more_formats or [])]).replace(",", " ").split()
-    chosen = {name: _parse(name) for name in names or _default_formats(method)}
+    names = _listed([*(formats or []), *(more_formats or [])])
+    caches, attentions = _among("--cache", cache, _CACHES), _among("--attention", attention, _ATTENTIONS)
+    is_about_attention = (caches or attentions) and method == "nearest"
+    chosen = {name: _parse(name) for name in names or ([] if is_about_attention else _default_formats(method))}
     if None in chosen.values() and method != "nearest":
         raise UsageError(f"{_ROTATED} has no --method; measure it on its own")
     if calibration and method != "gptq":
@@ -83,9 +93,13 @@ def evaluate(
     windows = language_model.windows(checkpoints[0], first.model, sample, tokens, window)
     with calibrating():
         fit = batches_for(checkpoints[0], first.model, calibration_text, seed) if method == "gptq" else _NO_DATA[method]
-    with calibrating(), progress_bar("Evaluating", (len(checkpoints) + len(chosen)) * len(windows)) as advance:
+    measured = stored[0] if stored else first
+    changed = [quality.with_cache(measured, each) for each in caches]
+    changed += [quality.with_attention(measured, each) for each in attentions]
+    passes = (len(checkpoints) + len(chosen) + len(changed)) * len(windows)
+    with calibrating(), progress_bar("Evaluating", passes) as advance:
         others = stored or (quality.in_format(checkpoints[0], first.model, *each, fit) for each in chosen.items())
-        results = quality.measure(first, others, windows, advance)
+        results = quality.measure(first, itertools.chain(others, changed), windows, advance)
     count = sum(each.numel() for each in windows)
     if as_json:
         rows = [dataclasses.asdict(result, dict_factory=_finite_or_null) for result in results]
@@ -93,6 +107,17 @@ def evaluate(
     else:
         output.print(f"{model}: {count} tokens on {first.model.device.type}, computed in f32\n")
         _print_tables(results)
+
+
+def _listed(values: list[str]) -> list[str]:
+    return ",".join(values).replace(",", " ").split()
+
+
+def _among(option: str, values: list[str] | None, known: tuple[str, ...]) -> list[str]:
+    names = list(dict.fromkeys(_listed(values or [])))
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(f"{option} does not take {unknown[0]!r}; use one of: {', '.join(known)}")
+    return names
 
 
 def _default_formats(method: str) -> list[str]:

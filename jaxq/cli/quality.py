@@ -1,6 +1,7 @@
 """Measures a quantized language model against its original."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 import jaxq
 import torch_bridge
 from jaxq.cli.calibration import sharing_parameters
-from jaxq.cli.console import reporting
+from jaxq.cli.console import UsageError, reporting
 from torch_bridge.calibration.batches import Batch
 
 _WORST_LAYERS, _TOKENS_FOR_DAMAGE = 3, 512
@@ -40,9 +41,22 @@ class Quality:
 
 
 class Candidate(NamedTuple):
+    """With a `cache_format`, its keys and values pass through such a cache."""
+
     name: str
     model: PreTrainedModel
     size_bytes: int
+    cache_format: str | None = None
+
+    def logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self.cache_format is None:
+            return self.model(tokens, use_cache=False).logits
+        cache = torch_bridge.PackedCache(self.model.config, self.cache_format)
+        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        logits = self.model(tokens, use_cache=True, **{name: cache}).logits
+        if not cache.get_seq_length():
+            raise UsageError(f"{type(self.model).__name__} keeps no keys and values; leave --cache out")
+        return logits
 
 
 def as_stored(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, unquantized_name: str = "original") -> Candidate:
@@ -75,28 +89,50 @@ def in_format(
     return Candidate(name, quantized, as_stored(checkpoint, model).size_bytes - saved)
 
 
+def with_cache(candidate: Candidate, format: str) -> Candidate:
+    """The model's own attention reads it, so nothing else is rounded."""
+    return candidate._replace(name=_named(candidate, f"{format} cache"), cache_format=format)
+
+
+def with_attention(candidate: Candidate, format: str) -> Candidate:
+    model, implementation = sharing_parameters(candidate.model), f"jaxq_{format}"
+    model.set_attn_implementation(implementation)
+    if model.config._attn_implementation != implementation:
+        raise UsageError(f"transformers cannot replace the attention of {type(model).__name__}; leave --attention out")
+    return candidate._replace(name=_named(candidate, f"{format} attention"), model=model)
+
+
+def _named(candidate: Candidate, change: str) -> str:
+    return change if candidate.name == "original" else f"{candidate.name}, {change}"
+
+
 @torch.no_grad()
 def measure(
     first: Candidate, others: Iterable[Candidate], windows: Sequence[torch.Tensor], advance: Callable[[], None]
 ) -> list[Quality]:
     """The first one's perplexity, and how the others compare with it. `advance` is called after each window."""
 
-    def predict(model: PreTrainedModel, window: torch.Tensor) -> torch.Tensor:
-        log_probabilities = model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+    def predict(candidate: Candidate, window: torch.Tensor) -> torch.Tensor:
+        log_probabilities = candidate.logits(window[None])[0, :-1].log_softmax(-1)
         advance()
         return log_probabilities
 
-    originals = [predict(first.model, window) for window in windows]
+    originals = [predict(first, window) for window in windows]
     own = _compare(originals, originals, windows)
     result = Quality(first.name, first.size_bytes, *own)
     results = [
         result if first.name == "original" else dataclasses.replace(result, kl=math.nan, top1_agreement=math.nan)
     ]
-    for name, model, size in others:
-        figures = _compare((predict(model, window) for window in windows), originals, windows)
+    for other in others:
+        figures = _compare((predict(other, window) for window in windows), originals, windows)
+        if other.cache_format or other.model.config._attn_implementation.startswith("jaxq"):
+            results.append(Quality(other.name, other.size_bytes, *figures))
+            continue
         batch = {"input_ids": windows[0][None, :_TOKENS_FOR_DAMAGE], "use_cache": False}
-        damage = torch_bridge.measure_damage(first.model, model, [batch])
-        results.append(Quality(name, size, *figures, *_weight_errors(first.model, model, damage)))
+        damage = torch_bridge.measure_damage(first.model, other.model, [batch])
+        results.append(
+            Quality(other.name, other.size_bytes, *figures, *_weight_errors(first.model, other.model, damage))
+        )
     return results
 
 

@@ -38,6 +38,23 @@ def test_the_published_yardstick(jaxq_command, real_model):
         assert result["weight_sqnr_db"] == pytest.approx(sqnr, abs=0.1)
 
 
+@pytest.mark.network
+def test_what_an_fp8_cache_and_fp8_attention_cost(jaxq_command, real_model):
+    printed = jaxq_command("eval", real_model, "--cache", "fp8", "--attention", "fp8", "--tokens", 512, "--json")[1]
+    _, cache, attention = json.loads(printed)["results"]
+    assert 0.003 < cache["kl"] <= 0.012
+    assert 0.003 < attention["kl"] <= 0.015
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimized
+def test_a_cache_and_attention_have_rows(jaxq_command, tiny_model):
+    printed = jaxq_command("eval", tiny_model, "--cache", "nvfp4", "--attention", "fp8", "--tokens", 32, "--json")[1]
+    original, cache, attention = json.loads(printed)["results"]
+    assert (cache["format"], attention["format"]) == ("nvfp4 cache", "fp8 attention")
+    assert cache["kl"] > attention["kl"] > original["kl"]
+
+
 def test_tables_for_a_folder(jaxq_command, tiny_model):
     status, printed, _ = jaxq_command("eval", tiny_model, "--formats", "fp8,mxfp4:floor", "--tokens", 33)
     assert status == 0
@@ -90,6 +107,7 @@ def test_bad_formats_and_models(jaxq_command, tiny_model, tmp_path):
     for arguments, message in [
         ((tiny_model, "--formats", "fp6"), "unknown format 'fp6'"),
         ((tiny_model, "--formats", "nvfp4:floor"), "rule 'floor'"),
+        ((tiny_model, "--cache", "mxfp4"), "--cache does not take 'mxfp4'"),
         ((tmp_path / "absent",), "does not exist"),
         ((tmp_path,), "no safetensors file"),
         (("not a name",), "not a name does not exist"),
