@@ -13,6 +13,7 @@ from jaxq.formats.typing import PyTree
 from jaxq.runtime import arguments
 from jaxq.training.passes import backward, forward
 from jaxq.training.recipes import Recipe, get_recipe
+from jaxq.training.rounded import SharedInput
 from jaxq.training.state import recorded, scales_of
 
 
@@ -36,7 +37,7 @@ class _Static(NamedTuple):
 
 
 def linear(
-    x: ArrayLike,
+    x: ArrayLike | SharedInput,
     w: ArrayLike,
     bias: ArrayLike | None = None,
     *,
@@ -50,7 +51,7 @@ def linear(
     """`x @ w.T + bias` in x's type, with three products rounded as the recipe says. It saves only rounded operands.
 
     Args:
-        x: [..., K].
+        x: [..., K], or a `SharedInput` from `share`, `rms_norm` or `swiglu`.
         w: [N, K], of any floating-point type, which its gradient has too.
         bias: [N].
         recipe: A name or a `Recipe`.
@@ -60,16 +61,21 @@ def linear(
         axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
-    recipe, x, w = get_recipe(recipe), arguments.array("x", x), arguments.array("w", w)
+    recipe, w = get_recipe(recipe), arguments.array("w", w)
+    shared = x if isinstance(x, SharedInput) else SharedInput(arguments.array("x", x), None, recipe)
     bias = None if bias is None else arguments.array("bias", bias)
     if state is not None and not isinstance(state, jax.Ref):
         raise TypeError(f"state is a {type(state).__name__}; pass a jax.Ref, from new_state")
     if state is not None and len(state.shape) > 2:
         raise ValueError(f"state has shape {state.shape}, that of a stack; pass this layer's, as in state.at[index]")
     scales = None if state is None else scales_of(state[...], recipe)
-    specs = tuple(None if each is None else jax.typeof(each).sharding.spec for each in (x, w, bias))
+    specs = tuple(None if each is None else spec_of(each) for each in (shared.values, w, bias))
     static = _Static(recipe, bool(transposed), axis_name, backend, w.dtype, None if bias is None else bias.dtype, specs)
-    return _linear(static, *varying_alike((x, w, bias)), scales, state, key)
+    return _linear(static, *varying_alike((shared, w, bias)), scales, state, key)
+
+
+def spec_of(array: jax.Array) -> PartitionSpec:
+    return jax.typeof(array).sharding.spec
 
 
 def varying_alike(arrays: PyTree) -> PyTree:
@@ -83,7 +89,7 @@ def varying_alike(arrays: PyTree) -> PyTree:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(
     static: _Static,
-    x: jax.Array,
+    x: SharedInput,
     w: jax.Array,
     bias: jax.Array | None,
     scales: jax.Array | None,
@@ -95,29 +101,30 @@ def _linear(
 
 def _forward(
     static: _Static,
-    x: jax.Array,
+    x: SharedInput,
     w: jax.Array,
     bias: jax.Array | None,
     scales: jax.Array | None,
     state: jax.Ref | None,
     key: jax.Array | None,
 ) -> tuple[jax.Array, PyTree]:
-    jax.jit(_refuse_tangents)(x, w)  # Under vmap, custom_jvp alone takes no NumPy array.
+    jax.jit(refuse_tangents)(x.values, w)  # Under vmap, custom_jvp alone takes no NumPy array.
     y, saved = forward(x, w, bias, scales=scales, **static.options)
     return y, (saved, scales, state, key)
 
 
-def _backward(static: _Static, residuals: PyTree, g: jax.Array) -> tuple[jax.Array | None, ...]:
+def _backward(static: _Static, residuals: PyTree, g: jax.Array) -> tuple[PyTree, ...]:
     saved, scales, state, key = residuals
-    _refuse_tangents(g)
+    refuse_tangents(g)
     dx, dw, dbias, amaxes = backward(saved, g, w_dtype=static.w_dtype, scales=scales, key=key, **static.options)
     if amaxes is not None:
         state[...] = recorded(state[...], amaxes)
     gradients = dx, dw, None if static.bias_dtype is None else dbias.astype(static.bias_dtype)
-    return *map(_split_as, gradients, static.specs), None, None, None
+    dx, dw, dbias = map(split_as, gradients, static.specs)
+    return SharedInput(dx, None, static.recipe), dw, dbias, None, None, None
 
 
-def _split_as(gradient: jax.Array | None, spec: PartitionSpec | None) -> jax.Array | None:
+def split_as(gradient: PyTree, spec: PartitionSpec | None) -> PyTree:
     """An operand that was sliced to fit the other needs its gradient whole."""
     if gradient is None or spec is None or (sharding := jax.typeof(gradient).sharding).spec == spec:
         return gradient
@@ -128,11 +135,11 @@ _linear.defvjp(_forward, _backward)
 
 
 @jax.custom_jvp
-def _refuse_tangents(*_arrays: jax.Array) -> float:
+def refuse_tangents(*_arrays: jax.Array) -> float:
     """The passes are differentiated only for a second derivative."""
     return 0.0
 
 
-@_refuse_tangents.defjvp
+@refuse_tangents.defjvp
 def _(_primals: object, _tangents: object) -> NoReturn:
     raise TypeError("training.linear has no second derivative, which rounding would make zero; use jaxq.linear")

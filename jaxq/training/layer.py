@@ -11,6 +11,7 @@ from jaxq.formats.dtypes import F32
 from jaxq.formats.format import Format
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import Names, units_of
+from jaxq.formats.typing import PyTree
 from jaxq.runtime.dispatch import Target
 from jaxq.runtime.padding import Extent
 from jaxq.runtime.partitioning import Axes
@@ -40,6 +41,12 @@ class Layer:
     @property
     def w_labels(self) -> str:
         return "KN" if self.transposed else "NK"
+
+    @property
+    def options(self) -> dict[str, PyTree]:
+        """As the public functions take them."""
+        names = {"axis_name": self.outer, "backend": self.target.backend}
+        return {"recipe": self.recipe, "transposed": self.transposed, **names}
 
     def split(self, labels: str) -> Names:
         """The mesh axes over which those are split, and so over which their amaxes are shared."""

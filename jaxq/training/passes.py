@@ -1,5 +1,6 @@
 """A layer's forward and backward passes as pure functions, for frameworks that do their own differentiation."""
 
+import dataclasses
 from collections.abc import Hashable
 
 import jax
@@ -14,11 +15,12 @@ from jaxq.runtime.dispatch import target_for
 from jaxq.training import shards
 from jaxq.training.layer import Layer
 from jaxq.training.recipes import Recipe, get_recipe
+from jaxq.training.rounded import Rounded, SharedInput
 from jaxq.training.saved import Saved, named, parts_of
 
 
 def forward(
-    x: ArrayLike,
+    x: ArrayLike | SharedInput,
     w: ArrayLike | QArray,
     bias: ArrayLike | None = None,
     *,
@@ -32,7 +34,7 @@ def forward(
     """`x @ w.T + bias` in x's type, and what `backward` needs.
 
     Args:
-        x: [..., K].
+        x: [..., K], or a `SharedInput`.
         w: [N, K]. With a per-tensor FP8 recipe it may be `quantized_weight`'s result, whose amax then counts as 0.
         bias: [N].
         recipe: A name or a `Recipe`.
@@ -43,6 +45,8 @@ def forward(
         backend: "xla", "triton" or "mosaic"; by default the fastest.
     """
     recipe = get_recipe(recipe)
+    rounded = _rounded_for(x, recipe, scales) if isinstance(x, SharedInput) else None
+    x = x.values if isinstance(x, SharedInput) else x
     x = arguments.quantizable(x, recipe.activation) if recipe.activation else arguments.array("x", x)
     given = _checked(scales, recipe)
     if isinstance(w, QArray):
@@ -59,8 +63,12 @@ def forward(
     layer = Layer(
         target_for("training.forward", backend, x, w).on_padded_rows(), recipe, bool(transposed), _names(axis_name)
     )
-    y, saved = shards.forward(layer, (bool(wants[0]), bool(wants[1])), x, w, bias, given)
-    return y, named(saved)
+    if rounded is None:
+        y, saved = shards.forward(layer, (bool(wants[0]), bool(wants[1])), x, w, bias, given)
+        return y, named(saved)
+    rows = dataclasses.replace(rounded, transpose=None)
+    y, saved = shards.forward(layer, (bool(wants[0]), False), rows, w, bias, given)
+    return y, named(saved)._replace(x=rounded.transpose if wants[1] else None)
 
 
 def backward(
@@ -109,6 +117,18 @@ def saved_weight(
         return w.codes.T, w.scales, None
     # The FP8 tensor cores need the transpose.
     return parts_of(quantized_weight(w, recipe, transposed=bool(transposed) != recipe.on_fp8_cores, scales=scales))
+
+
+def _rounded_for(x: SharedInput, recipe: Recipe, scales: jax.Array | None) -> Rounded | None:
+    if unlike := [name for name in Recipe._fields if getattr(x.recipe, name) != getattr(recipe, name)]:
+        old, new = (getattr(each, unlike[0]) for each in (x.recipe, recipe))
+        raise ValueError(
+            f"x was cast for a recipe whose {unlike[0]} is {getattr(old, 'name', old)}, but this one's is "
+            f"{getattr(new, 'name', new)}; pass the same recipe to both, or x.values"
+        )
+    if x.rounded and scales is not None:
+        raise ValueError("x is cast already, by its own amax; leave scales out, or pass x.values")
+    return x.rounded
 
 
 def _check_rounded(w: QArray, recipe: Recipe, transposed: bool) -> None:

@@ -18,6 +18,7 @@ from jaxq.training import emulated, fp8
 from jaxq.training.casts import cast_weight
 from jaxq.training.layer import Layer
 from jaxq.training.recipes import Recipe
+from jaxq.training.rounded import Rounded, labelled
 from jaxq.training.saved import Saved, from_parts, labels_of_parts, parts_of
 
 
@@ -41,21 +42,22 @@ def quantized_weight(whole: Layer, w: jax.Array, scale: jax.Array | None) -> QAr
 def forward(
     whole: Layer,
     wants: tuple[bool, bool],
-    x: jax.Array,
+    x: jax.Array | Rounded,
     w: jax.Array,
     bias: jax.Array | None,
     given: list[jax.Array | None],
 ) -> tuple[jax.Array, Saved]:
     def shard(
-        axes: Axes, x: jax.Array, w: jax.Array, bias: jax.Array | None, given: list[jax.Array | None]
+        axes: Axes, x: jax.Array | Rounded, w: jax.Array, bias: jax.Array | None, given: list[jax.Array | None]
     ) -> tuple[jax.Array, Saved]:
-        layer, rows, bias = whole.on(axes), as_rows(x), axes.once(bias, "k")
+        layer, bias = whole.on(axes), axes.once(bias, "k")
+        rows = x.matrices[0] if isinstance(x, Rounded) else as_rows(x)
         layer.keep_blocks("w", w.shape, layer.w_labels)
         layer.keep_blocks("x", x.shape, "*k")
         amaxes: list[jax.Array | None] = [None]
         saved_x: Operand | None
-        if layer.recipe.on_fp8_cores:
-            y, saved_x, saved_w, amaxes = fp8.forward(layer, wants, rows, w, bias, given)
+        if isinstance(rows, QArray) or layer.recipe.on_fp8_cores:
+            y, saved_x, saved_w, amaxes = fp8.forward(layer, wants, rows, w, bias, given, x.dtype)
         else:
             y, saved_x, saved_w = emulated.forward(layer, rows, w, bias)
         saved = Saved(
@@ -69,25 +71,32 @@ def forward(
         shard,
         ("*n", _saved_labels(whole.recipe, has_x=wants[1], has_w=wants[0])),
         whole.target,
-        x=(x, "*k"),
+        x=labelled(x, "k"),
         w=(w, whole.w_labels),
-        bias=(None if bias is None else _gathered_bias(bias, x), "n"),
+        bias=(None if bias is None else _gathered_bias(bias, x.codes if isinstance(x, Rounded) else x), "n"),
         scales=(given, ""),
     )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def backward(
-    whole: Layer, w_dtype: np.dtype, saved: Saved, g: jax.Array, given: list[jax.Array | None], key: jax.Array | None
+    whole: Layer,
+    w_dtype: np.dtype,
+    saved: Saved,
+    g: jax.Array | Rounded,
+    given: list[jax.Array | None],
+    key: jax.Array | None,
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
+    """A g that is rounded already gives no gradient for a bias."""
     (x_format, x_labels), (w_format, w_labels) = _saved_layouts(whole.recipe)
-    if g.ndim == 1:  # Under vmap, XLA's simplifier goes in circles on a constant one. A matrix has a barrier already.
+    # Under vmap, XLA's simplifier goes in circles on a constant vector. A matrix has a barrier already.
+    if len(g.shape) == 1:
         g = jax.lax.optimization_barrier(g)
 
     def shard(
-        axes: Axes, saved: Saved, g: jax.Array, given: list[jax.Array | None], key: jax.Array | None
+        axes: Axes, saved: Saved, g: jax.Array | Rounded, given: list[jax.Array | None], key: jax.Array | None
     ) -> tuple[jax.Array | None, ...]:
-        layer, rows, amax = whole.on(axes), as_rows(g), None
+        layer, amax = whole.on(axes), None
         x, w = from_parts(saved.x, x_format), from_parts(saved.w, w_format)
         any_x = x or (saved.x and saved.x[0])
         # Here too, since XLA may split the two passes differently.
@@ -95,14 +104,16 @@ def backward(
         for name, operand, labels in (("x", any_x, x_labels), ("w", w, w_labels)):
             if operand is not None:
                 layer.keep_blocks(name, operand.shape, labels)
-        if layer.recipe.on_fp8_cores:
-            dx, dw, amax = fp8.backward(layer, w_dtype, rows, x, w, given[2])
+        if isinstance(g, Rounded):
+            dx, dw = fp8.products(layer, (g.dtype, w_dtype), g.matrices, x, w)
+        elif layer.recipe.on_fp8_cores:
+            dx, dw, amax = fp8.backward(layer, w_dtype, as_rows(g), x, w, given[2])
         else:
-            dx, dw = emulated.backward(layer, w_dtype, cleared(rows, layer.target.extent), any_x, w, key)
+            dx, dw = emulated.backward(layer, w_dtype, cleared(as_rows(g), layer.target.extent), any_x, w, key)
         return (
             None if dx is None else layer.total(dx, "n", g.dtype).reshape(*g.shape[:-1], dx.shape[1]),
             None if dw is None else axes.sum_rows_and_scatter(dw, layer.w_labels).astype(w_dtype),
-            axes.sum(cleared(rows, layer.target.extent).sum(0, F32), "*"),
+            None if isinstance(g, Rounded) else axes.sum(cleared(as_rows(g), layer.target.extent).sum(0, F32), "*"),
             None if amax is None else jnp.append(saved.amaxes, shared_maximum(amax, layer.split("#n"))),
         )
 
@@ -111,7 +122,7 @@ def backward(
         ("*k", whole.w_labels, "n", ""),
         whole.target,
         saved=(saved, _saved_labels(whole.recipe, has_x=saved.x is not None, has_w=saved.w is not None)),
-        g=(g, "*n"),
+        g=labelled(g, "n"),
         scales=(given, ""),
         key=(key, ""),
     )

@@ -17,6 +17,7 @@ from jaxq.training import Recipe, get_recipe, linear
 from jaxq.transform import variables
 from jaxq.transform.params import is_packed, view_of
 from jaxq.transform.products import Contraction, in_recipe, on_packed
+from jaxq.transform.sharing import Casts
 from jaxq.transform.survey import Survey
 from jaxq.transform.tracing import Traced
 from jaxq.transform.views import PackedView, View, WideView
@@ -59,7 +60,8 @@ def autocast(
         elif not followed & survey.matrices.keys():
             cure = "jaxq.explain tells why" if recipe else "pass a recipe, or params from jaxq.quantize_params"
             warnings.warn(f"autocast converts no product of this function; {cure}", stacklevel=2)
-        result, updates = traced.run(products, traced.weights, followed=followed)
+        casts = Casts(products.recipe, backend) if products.recipe and products.recipe.on_fp8_cores else None
+        result, updates = traced.run(dataclasses.replace(products, casts=casts), traced.weights, followed=followed)
         variables.update(params, updates)
         return result
 
@@ -74,6 +76,7 @@ class Products:
     backend: str | None
     state: jax.Ref | None = None
     key: jax.Array | None = None
+    casts: Casts | None = None
 
     def multiply(self, x: jax.Array, w: View, contraction: Contraction, dtype: np.dtype) -> jax.Array | None:
         if isinstance(w, PackedView):
@@ -82,7 +85,7 @@ class Products:
         if self.recipe is None:
             return None
         product = functools.partial(linear, recipe=self.recipe, state=self.state, key=self.key, backend=self.backend)
-        return in_recipe(x, w, contraction, dtype, product)
+        return in_recipe(x, w, contraction, dtype, product, self.casts)
 
     def reached(self, w: View, what: str) -> None:
         if isinstance(w, PackedView) and "product" in what:

@@ -16,6 +16,7 @@ from jaxq.runtime.dispatch import target_for
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import as_rows
 from jaxq.transform.layout import Run, Runs, as_stored, regrouped, size_of
+from jaxq.transform.sharing import Casts
 from jaxq.transform.views import PackedView, View, WideView
 
 _LOWEST_TILE, _HIGHEST_TILE = 8, 256
@@ -57,7 +58,12 @@ class Contraction(NamedTuple):
 
 
 def in_recipe(
-    x: jax.Array, w: WideView, contraction: Contraction, dtype: np.dtype, training_linear: Callable[..., jax.Array]
+    x: jax.Array,
+    w: WideView,
+    contraction: Contraction,
+    dtype: np.dtype,
+    training_linear: Callable[..., jax.Array],
+    casts: Casts | None = None,
 ) -> jax.Array:
     """The weight is rounded from its own type, and is not moved if it is stored as [out, in] or as [in, out]."""
     batch, outputs, inputs = contraction.batch, contraction.outputs, contraction.inputs
@@ -65,9 +71,17 @@ def in_recipe(
     axes = [inputs, outputs] if is_transposed else [outputs, inputs]
     matrices = regrouped(w.source, as_stored(w.layout.runs), [batch, *axes] if batch else axes)
     multiply = functools.partial(training_linear, transposed=is_transposed)
-    each = jax.vmap(multiply, (-2, 0), -2) if batch else multiply
-    x = x if x.dtype == dtype else x.astype(np.float32)  # The result has x's type, and is to be rounded once.
-    return contraction.of_matrices(lambda x: each(x, matrices), x).astype(dtype)
+
+    def product(rows: jax.Array) -> jax.Array:
+        if batch:
+            return jax.vmap(multiply, (-2, 0), -2)(rows, matrices)
+        view = rows.dtype, rows.shape, tuple(contraction.x.index(run) for run in contraction.rows + inputs)
+        return multiply(
+            casts.of(x, (view, tuple(run.size for run in contraction.x)), rows) if casts else rows, matrices
+        )
+
+    # The result has the rows' type, and is to be rounded once.
+    return contraction.of_matrices(product, x if x.dtype == dtype else x.astype(np.float32)).astype(dtype)
 
 
 def fits(w: PackedView, contraction: Contraction) -> bool:

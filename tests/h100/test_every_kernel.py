@@ -31,6 +31,10 @@ def weight_gradient(x, w, sizes):
     return jax.vjp(lambda w: jaxq.training.grouped_linear(x, w, sizes), w)[1](x)
 
 
+def gated_gradient(x, w):
+    return jax.vjp(lambda x: jaxq.training.swiglu(x, w, w).values, x)[1](x)
+
+
 def attention_gradient(x):
     return jax.vjp(functools.partial(jaxq.attention, format=None, is_causal=True), x, x, x)[1](x)
 
@@ -58,6 +62,7 @@ CASES = {
     "quantizers": (lambda x: jaxq.dequantize(jaxq.quantize(x, "nvfp4")), [X], "amax quantize dequantize"),
     "activations": (lambda x: jaxq.act_qdq(jaxq.swiglu_qdq(x, x)), [X], "swiglu_qdq fake_quantize"),
     "training": (functools.partial(jaxq.training.forward, recipe="fp8_row"), [X, X], "maxima cast pdl_matmul_hopper"),
+    "fused casts": (gated_gradient, [X, X], "cast pdl_matmul_hopper"),
     "markov": (jaxq.markov_logits, [wide(2, 99, dtype=F32), SIZES, wide(99, 64), wide(99, 64)], "markov_logits"),
     "experts": (expert_layer, [FEW, wide(2, 1024, 1024), wide(3, 2, dtype=np.int32)], "sort_slots activate combine"),
     "cast": (functools.partial(jaxq.linear, act_format="fp8"), [FEW, quantized(X.shape, "nvfp4")], "pdl_matmul"),

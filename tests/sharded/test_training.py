@@ -12,6 +12,7 @@ from jaxq import training
 from tests import oracle
 from tests.oracle import F32
 from tests.support import assert_product, assert_same_parts, normal, run_sharded
+from tests.training.test_fused import pulled_back
 from tests.training.test_training import both_passes, operands
 
 pytestmark = pytest.mark.unoptimized
@@ -142,3 +143,19 @@ def test_the_quantized_weight_of_a_split_one(put):
 def test_splits_that_are_refused(x_spec, w_spec, message, put):
     with pytest.raises(ValueError, match=message):
         training.linear(put(normal((2, 96, 128)), *x_spec), put(normal((128, 128)), *w_spec), recipe="fp8_block")
+
+
+def test_fused_casts():
+    """Under FSDP and tensor parallelism."""
+    x, w, _ = (each.astype(F32) for each in operands(8, 32, 16))
+    arrays = x.reshape(2, 4, 16), 1 + normal(16, F32) / 4, w / 4, w.T
+    specs = jax.P("data"), jax.P(), jax.P("model", "data"), jax.P("data", "model")
+
+    def mlp(x, scale, w, down):
+        return training.linear(training.swiglu(training.rms_norm(x, scale), w, w), down)
+
+    step = jax.jit(lambda *arrays: pulled_back(mlp, arrays[0], *arrays))
+    want = step(*arrays)
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])):
+            assert_alike(step(*jax.device_put(arrays, specs)), want)

@@ -116,3 +116,15 @@ def test_adapters_train_beside_frozen_packed_weights():
     after = jaxq.merge_packed(optax.apply_updates(wide, updates), packed)
     jax.tree.map(assert_same_bits, after["proj"], params["proj"])
     assert np.abs(after["a"] - params["a"]).min() > 0
+
+
+def test_products_share_the_cast_of_their_input():
+    """Only if they see it alike, and never out of a `checkpoint`."""
+
+    def model(w, x):
+        first = jax.checkpoint(lambda: x @ w["q"])()
+        return first + x @ w["k"] + jnp.einsum("tk,nk->tn", x, w["v"]) + jnp.einsum("kt,kn->tn", x, w["o"])
+
+    params = dict.fromkeys("qkvo", jax.ShapeDtypeStruct((8, 8), F32))
+    program = jax.make_jaxpr(jaxq.autocast(model, "fp8"))(params, params["q"])
+    assert [eqn.primitive.name for eqn in program.eqns].count("custom_jvp_call") == 2

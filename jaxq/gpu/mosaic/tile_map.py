@@ -11,12 +11,13 @@ from jaxq.gpu.mosaic import simt
 from jaxq.gpu.mosaic.indices import split
 from jaxq.gpu.mosaic.ptx import THREADS, WARP
 from jaxq.gpu.mosaic.simt import REGISTER, Layout, Window
+from jaxq.gpu.mosaic.simt.layout import bits
 from jaxq.gpu.tile_map import Grid, Tiled
 from jaxq.runtime.device import Device
 from jaxq.runtime.padding import WITHIN_EXTENT, Extent
 
-# For 128x128 on 256 threads. Each has 8x8 values, so that a warp's stores fill whole sectors of the transpose too.
-_IN_SQUARES = Layout(((7, 4, 3, 2, REGISTER, REGISTER, REGISTER), (6, 5, 1, 0, REGISTER, REGISTER, REGISTER)))
+# For a tile that is also stored transposed: the places of 128 columns, and the lanes of the rows.
+_ACROSS, _DOWN = (6, 5, 1, 0, REGISTER, REGISTER, REGISTER), (4, 3, 2)
 # Mosaic lets ptxas take so many registers that few CTAs fit an SM, so each fetches for one that is so many values on.
 _AHEAD = 2**21
 
@@ -82,8 +83,14 @@ class MosaicTileMap:
 
 def _layout(grid: Grid, threads: int, outputs: Sequence[Tiled]) -> Layout:
     """The more neighbours a thread has, the fewer repeat the work on a scale. But its store must be one instruction."""
-    if any(each.is_transposed for each in outputs) and (grid.tile, threads) == (_IN_SQUARES.shape, 256):
-        return _IN_SQUARES
+    down = (*range(bits(threads) - 1, bits(THREADS) - 1, -1), *_DOWN)
+    if (
+        any(each.is_transposed for each in outputs)
+        and grid.tile[1] == 2 ** len(_ACROSS)
+        and grid.tile[0] >= 4 << len(down)
+    ):
+        # A thread has 4 rows or more of 8 values, so that a warp's stores fill whole sectors of the transpose too.
+        return Layout(((*down, *[REGISTER] * (bits(grid.tile[0]) - len(down))), _ACROSS))
     run = min(16 * (each.step[1] or grid.tile[1]) // each.array.dtype.itemsize for each in outputs)
     return Layout.strided(grid.tile, threads, min(max(run, 4), 16))
 

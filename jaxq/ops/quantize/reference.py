@@ -3,6 +3,8 @@
 Rows of x beyond an `extent` count as zeros.
 """
 
+from collections.abc import Callable, Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,9 @@ from jaxq.formats.qarray import QArray
 from jaxq.runtime.padding import Extent, cleared
 
 Parts = tuple[jax.Array, jax.Array]  # Codes and scales.
+Outers = tuple[jax.Array | None, jax.Array | None]  # The outer scales of a matrix and of its transpose.
+# Makes f32 matrices, value by value, of f32 operands that are [M, N], [M, 1] or [1, N]. Zeros must give zeros.
+Producer = Callable[..., Sequence[jax.Array]]
 
 
 def amax(x: jax.Array, extent: Extent | None = None) -> jax.Array:
@@ -85,7 +90,7 @@ def maxima(
 
 def cast(
     x: jax.Array,
-    outers: tuple[jax.Array | None, jax.Array | None],
+    outers: Outers,
     extent: Extent | None = None,
     *,
     formats: tuple[Format | None, Format | None],
@@ -112,3 +117,27 @@ def cast(
     elif formats[1] is not None:
         second = blocks.quantize(x.T, outers[1], None, formats[1], primitives)
     return first, second, from_bits(scales.amax(primitives.widen(x))) if measures else None
+
+
+def itself(x: jax.Array) -> list[jax.Array]:
+    """The producer of a matrix that is stored."""
+    return [x]
+
+
+def produced_maxima(
+    operands: Sequence[jax.Array], *, producer: Producer, primitives: Primitives = PORTABLE
+) -> list[tuple[jax.Array, jax.Array]]:
+    """The `maxima` of each of the producer's matrices."""
+    return [maxima(each, None) for each in producer(*map(primitives.widen, operands))]
+
+
+def produced_cast(
+    operands: Sequence[jax.Array],
+    outers: Sequence[Outers],
+    *,
+    producer: Producer,
+    formats: tuple[Format | None, Format | None],
+) -> list[tuple[Parts | None, Parts | None]]:
+    """The `cast` of each of the producer's matrices, which a kernel never stores."""
+    matrices = producer(*map(PORTABLE.widen, operands))
+    return [cast(*each, formats=formats, measures=False)[:2] for each in zip(matrices, outers, strict=True)]

@@ -15,4 +15,6 @@ def kernels(kind: type[TileMap]) -> Kernels:
         reference.fake_quantize: Kernel(on_tiles(kind, blocks.fake_quantize), blocks.cannot_run),
         reference.maxima: Kernel(on_tiles(kind, cast.maxima)),
         reference.cast: Kernel(on_tiles(kind, cast.cast), cast.cannot_run),
+        reference.produced_maxima: Kernel(on_tiles(kind, cast.produced_maxima)),
+        reference.produced_cast: Kernel(on_tiles(kind, cast.produced_cast), cast.cannot_run),
     }

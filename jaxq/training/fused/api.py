@@ -1,0 +1,103 @@
+"""`training.share`, `training.rms_norm` and `training.swiglu`."""
+
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxq.ops.quantize.reference import itself
+from jaxq.runtime import arguments
+from jaxq.runtime.dispatch import target_for
+from jaxq.training.fused import gated, norm
+from jaxq.training.fused.casting import shared_input
+from jaxq.training.gradient import varying_alike
+from jaxq.training.layer import Layer
+from jaxq.training.recipes import Recipe, get_recipe
+from jaxq.training.rounded import SharedInput
+
+
+def share(
+    x: ArrayLike, *, recipe: str | Recipe = "fp8", axis_name: Hashable | None = None, backend: str | None = None
+) -> SharedInput:
+    """x, cast once for all the layers that take it. They give the same bits as for x itself.
+
+    Args:
+        x: [..., K].
+        recipe: That of those layers. It must need neither a history nor a key.
+        axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+    """
+    x = arguments.array("x", x)
+    return shared_input(_layer("training.share", recipe, False, axis_name, backend, x), x, itself, [x])
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    recipe: str | Recipe = "fp8",
+    axis_name: Hashable | None = None,
+    backend: str | None = None,
+) -> SharedInput:
+    """`share` of `x * rsqrt(mean(x ** 2) + eps) * scale`, which is found in f32 and rounded only by the cast.
+
+    Args:
+        x: [..., K].
+        scale: [K]; by default ones.
+        eps: Keeps a row of zeros finite.
+        recipe: As for `share`, and so are the next two.
+        axis_name: Likewise.
+        backend: Likewise.
+    """
+    x = arguments.array("x", x)
+    width = x.shape[-1]
+    scale = jnp.ones(width, x.dtype) if scale is None else arguments.for_each_column("scale", scale, width)
+    layer = _layer("training.rms_norm", recipe, False, axis_name, backend, x)
+    x, scale = varying_alike((x, scale))
+    return norm.rms_norm(layer, x, scale, arguments.positive("eps", eps))
+
+
+def swiglu(
+    x: ArrayLike | SharedInput,
+    gate: ArrayLike,
+    up: ArrayLike,
+    *,
+    recipe: str | Recipe = "fp8",
+    transposed: bool = False,
+    axis_name: Hashable | None = None,
+    backend: str | None = None,
+) -> SharedInput:
+    """`share` of `silu(linear(x, gate)) * linear(x, up)`, for the down projection.
+
+    The activation and its gradients are found in f32 inside their casts, and rounded only by those.
+
+    Args:
+        x: [..., K].
+        gate: The weight, [N, K].
+        up: The same.
+        recipe: As for `share`.
+        transposed: Both weights and their gradients are [K, N].
+        axis_name: As for `share`.
+        backend: Likewise.
+    """
+    gate = arguments.array("gate", gate)
+    up = arguments.shaped("up", arguments.array("up", up), gate.shape, "that of gate")
+    values = x.values if isinstance(x, SharedInput) else arguments.array("x", x)
+    layer = _layer("training.swiglu", recipe, bool(transposed), axis_name, backend, values)
+    shared = x if isinstance(x, SharedInput) else shared_input(layer, values, itself, [values])
+    return gated.swiglu(layer, shared, (gate, up))
+
+
+def _layer(
+    op: str, recipe: str | Recipe, transposed: bool, axis_name: Hashable | None, backend: str | None, x: jax.Array
+) -> Layer:
+    recipe = get_recipe(recipe)
+    if recipe.history or recipe.stochastic:
+        need, instead = ("a history", "'fp8'") if recipe.history else ("a key", "the recipe without `stochastic`")
+        raise ValueError(
+            f"the recipe needs {need} for each layer, which {op} has no place for; "
+            f"use {instead}, or give training.linear the wide array"
+        )
+    return Layer(target_for(op, backend, x), recipe, transposed, tuple(jax.tree.leaves(axis_name)))
