@@ -22,6 +22,7 @@ from torch_bridge.nn.rotated import RotatedLinear
 from torch_bridge.nn.scaling import advance
 from torch_bridge.nn.survey import linear_weight
 from torch_bridge.nn.training import TrainingLinear
+from torch_bridge.nn.training_experts import TrainingExperts
 from torch_bridge.ops import (
     KVCache,
     act_qdq,
@@ -65,6 +66,7 @@ __all__ = [
     "QuantizedLinear",
     "RotatedLinear",
     "SlowPathWarning",
+    "TrainingExperts",
     "TrainingLinear",
     "act_qdq",
     "advance",

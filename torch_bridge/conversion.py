@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from torch import nn
@@ -13,7 +13,7 @@ import jaxq
 from torch_bridge.calibration.batches import Batch, Progress, listed, sample_batches
 from torch_bridge.calibration.fitting import Fitter
 from torch_bridge.huggingface.registration import outermost_models
-from torch_bridge.nn import fsdp, gathering, offloading, replacement
+from torch_bridge.nn import fsdp, gathering, offloading, replacement, stacks, training_experts
 from torch_bridge.nn.export import Exported, in_jax, state_of
 from torch_bridge.nn.packing import Packer, naming, quantized_linear
 from torch_bridge.nn.rotated import RotatedLinear
@@ -57,7 +57,7 @@ def quantize_model(
     """
     with as_runtime_errors():
         act_format = None if act_format is None else jaxq.get_format(act_format)
-    plan, spared = _plan(model, format, skip, takes_experts=True)
+    plan, spared = _plan(model, format, skip)
     _refuse_shards(model, plan)
     if static_activations and not (act_format and act_format.has_outer_scale and calibration not in (None, "search")):
         raise RuntimeError("static_activations needs batches for calibration, and an act_format of fp8 or nvfp4")
@@ -83,7 +83,7 @@ def quantize_model(
 
 def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] | None = None) -> Model:
     """`quantize_model` for `RotatedLinear`s. Experts and norms stay, and tied layers each hold their own codes."""
-    plan, spared = _plan(model, "mxfp4", skip, takes_experts=False)
+    plan, spared = _plan(model, "mxfp4", skip, lambda _: "stacked experts")
     _refuse_shards(model, plan)
     _convert_linear_layers(model, functools.partial(rotated_linear, seed=seed), plan, spared, "codes")
     return model
@@ -92,18 +92,21 @@ def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] | None = No
 def train_model(
     model: Model, recipe: str | jaxq.training.Recipe, *, skip: Iterable[str] | None = None, fp8_gather: bool = True
 ) -> Model:
-    """Replaces linear layers with `TrainingLinear`s, in place, and returns the model. Its parameters stay the same.
+    """Converts a model's linear layers and experts, in place, and returns it. Its parameters stay the same.
 
+    They become `TrainingLinear`s and, in a recipe that `jaxq.training.moe` takes, `TrainingExperts`.
     `skip` is `quantize_model`'s. With a recipe that has a history, call `advance` after each update.
 
     `fully_shard` may come before or after. It gathers weights as FP8 where that is exact, unless `fp8_gather` is False.
     """
     with as_runtime_errors():
         recipe = jaxq.training.get_recipe(recipe)
-    plan, spared = _plan(model, recipe.weight, skip, takes_experts=False)
+    whole_plan, spared = _plan(model, recipe.weight, skip, functools.partial(_objection_to_training, model, recipe))
+    plan = jaxq.plan.Plan(step for step in whole_plan.values() if not step.weight.stacking)
     _refuse_foreign_shards(model, plan)
     convert = functools.partial(training_linear, recipe=recipe)
     names = _convert_linear_layers(model, convert, plan, spared, "scaling" if recipe.history else None)
+    _train_experts(model, whole_plan, recipe)
     _choose_gathers(model, set(_layers(model, plan).values()), fp8_gather and gathering.suits(recipe))
     if recipe.history:  # The first rank's amaxes must not overwrite the others' in the middle of a step.
         private.spare_from_broadcasts(model, [f"{name}.scaling" for name in names])
@@ -140,12 +143,20 @@ def _batches(model: nn.Module, calibration: Iterable[Batch] | str) -> list[Batch
 
 
 def _plan(
-    model: nn.Module, format: jaxq.plan.Formats, skip: Iterable[str] | None, *, takes_experts: bool
+    model: nn.Module,
+    format: jaxq.plan.Formats,
+    skip: Iterable[str] | None,
+    objection: Callable[[nn.Module], str | None] = lambda _: None,
 ) -> tuple[jaxq.plan.Plan, dict[str, jaxq.Format]]:
-    """And the linear layers that only the default leaves, each with the format that it would get otherwise."""
+    """And the linear layers that only the default leaves, each with the format that it would get otherwise.
+
+    `objection` tells why a module of stacked experts must stay as it is.
+    """
     fsdp.reshard(model)
     weights = [
-        each if takes_experts or not each.stacking else dataclasses.replace(each, obstacle="stacked experts")
+        dataclasses.replace(each, obstacle=objection(model.get_submodule(each.name.rpartition(".")[0])))
+        if each.stacking
+        else each
         for each in weights_of(model)
     ]
     skip = skip if skip is None or isinstance(skip, str) else list(skip)
@@ -158,11 +169,26 @@ def _plan(
             f"{type(model).__name__} holds no nn.Linear to convert outside skip={skip or ['lm_head']}; "
             "a lone layer needs an nn.Sequential, and a packed one cannot be converted again"
         )
-    if stacks := [step for step in plan.values() if step.weight.obstacle and jaxq.plan.stack_of(step.weight.name)]:
-        logging.getLogger("jaxq").warning("%s and the like stay wide: %s", stacks[0].weight.name, stacks[0].reason)
+    if wide := [step for step in plan.values() if step.weight.obstacle and jaxq.plan.stack_of(step.weight.name)]:
+        logging.getLogger("jaxq").warning("%s and the like stay wide: %s", wide[0].weight.name, wide[0].reason)
     if not plan.formats:  # All that it holds is a head, say, so that must be what is meant.
         return widest, {}
     return plan, {plan[name].weight.module: each for name, each in widest.formats.items() if not plan[name].format}
+
+
+def _objection_to_training(model: nn.Module, recipe: jaxq.training.Recipe, experts: nn.Module) -> str | None:
+    if any(map(fsdp.is_sharded, experts.parameters())) and experts not in fsdp.sharded_modules(model):
+        return f"they are sharded, but not by a fully_shard within this {type(model).__name__}"
+    return training_experts.objection(experts, recipe)
+
+
+def _train_experts(model: nn.Module, plan: jaxq.plan.Plan, recipe: jaxq.training.Recipe) -> None:
+    counts = collections.Counter(name.rpartition(".")[0] for name in plan.formats if plan[name].weight.stacking)
+    if halves := [name for name, count in counts.items() if count < len(stacks.STACKS)]:
+        reason = "one of their projections is skipped, and all of them have one recipe"
+        logging.getLogger("jaxq").warning("%s and the like stay wide: %s", halves[0], reason)
+    for name in counts.keys() - halves:
+        training_experts.train_experts(model.get_submodule(name), recipe, stacks.top_k_of(model, name))
 
 
 def _layers(model: nn.Module, plan: jaxq.plan.Plan) -> dict[str, nn.Module]:

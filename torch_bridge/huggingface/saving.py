@@ -19,8 +19,11 @@ from torch_bridge.nn import offloading, stacks
 from torch_bridge.nn.experts import Weight
 from torch_bridge.nn.export import in_jax, state_of
 from torch_bridge.nn.packed_experts import PackedExperts
+from torch_bridge.nn.training_experts import TrainingExperts
 from torch_bridge.runtime.dtypes import to_torch_dtype
 from torch_bridge.runtime.qtensor import QTensor
+
+_Converted = PackedExperts | TrainingExperts
 
 
 def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -93,17 +96,18 @@ class _Published:
                 self._sources.setdefault(target.name, []).append(stored)
                 self.renamed |= {} if target.is_converted else {target.name: stored}
 
-    def experts(self, layers: Mapping[str, PackedExperts]) -> tuple[dict[str, str], dict[str, jaxq.plan.Stacking]]:
+    def experts(self, layers: Mapping[str, _Converted]) -> tuple[dict[str, str], dict[str, jaxq.plan.Stacking]]:
         """The published name of each matrix's module, and the stacks that published files do not part."""
         modules: dict[str, str] = {}
         stacked: dict[str, jaxq.plan.Stacking] = {}
         for name, experts in layers.items():
-            stored, projections = self._numbered(name, experts.num_experts) or (None, PROJECTIONS[0])
+            count = len(experts.source.get_parameter(stacks.DOWN))
+            stored, projections = self._numbered(name, count) or (None, PROJECTIONS[0])
             if stored is None:
                 own = dict(self._stack(f"{name}.{each}", experts) for each in stacks.STACKS)
                 stacked |= own
                 stored = (jaxq.plan.stack_of(min(own)) or (name,))[0]
-            for expert in range(experts.num_experts):
+            for expert in range(count):
                 pairs = zip(PROJECTIONS[0], projections, strict=True)
                 modules |= {f"{name}.{expert}.{usual}": f"{stored}.{expert}.{each}" for usual, each in pairs}
         return modules, stacked
@@ -113,15 +117,15 @@ class _Published:
         match = re.fullmatch(r"(.*)\.\d+\.(\w+)\.weight", sources[0]) if len(sources) == count else None
         return next(((match[1], each) for each in PROJECTIONS if match and match[2] == each[2]), None)
 
-    def _stack(self, name: str, experts: PackedExperts) -> tuple[str, jaxq.plan.Stacking]:
+    def _stack(self, name: str, experts: _Converted) -> tuple[str, jaxq.plan.Stacking]:
         stacking, sources = stacks.stacking_of(experts.source), self._sources.get(name, [])
         assert stacking
         # One that is transposed on its way in is also taken as the model holds it.
         return sources[0] if len(sources) == 1 and jaxq.plan.stack_of(sources[0]) else name, stacking
 
 
-def _experts_of(model: PreTrainedModel) -> Iterator[tuple[str, PackedExperts]]:
-    return ((name, each) for name, each in model.named_modules() if isinstance(each, PackedExperts))
+def _experts_of(model: PreTrainedModel) -> Iterator[tuple[str, _Converted]]:
+    return ((name, each) for name, each in model.named_modules() if isinstance(each, _Converted))
 
 
 def _renamed(

@@ -1,5 +1,6 @@
 """A module tree's state as jaxq's tensors."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -13,6 +14,8 @@ from torch_bridge.nn.experts import Experts, Weight
 from torch_bridge.nn.linear import PackedWeight, QuantizedLinear
 from torch_bridge.nn.rotated import RotatedLinear
 from torch_bridge.nn.training import TrainingLinear, rounded_as_by
+from torch_bridge.nn.training_experts import TrainingExperts
+from torch_bridge.ops.experts import Stacked
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.transfer import to_jax
 
@@ -57,7 +60,7 @@ def in_jax(value: Weight) -> Exported:
     return to_jax(value.to("cpu"))
 
 
-_CONVERTED = TrainingLinear, QuantizedLinear, RotatedLinear, Experts
+_CONVERTED = TrainingLinear, TrainingExperts, QuantizedLinear, RotatedLinear, Experts
 
 
 def _whole(value: Weight) -> Weight:
@@ -67,18 +70,28 @@ def _whole(value: Weight) -> Weight:
 def _trained_weight(layer: TrainingLinear, sharded: Mapping[nn.Module, torch.dtype | None]) -> QTensor:
     if not fsdp.is_sharded(layer.weight):
         return layer.quantized_weight()
+    weight = _as_gathered(layer, sharded, layer.weight)
+    return rounded_as_by(layer, weight.T if layer.is_transposed else weight)
+
+
+def _as_gathered(layer: nn.Module, sharded: Mapping[nn.Module, torch.dtype | None], parameter: Tensor) -> Tensor:
+    """As the layer's forward pass has it."""
+    if not fsdp.is_sharded(parameter):
+        return parameter
     if layer not in sharded:
         raise RuntimeError("a layer is sharded from outside this module; export the one that fully_shard was given")
-    weight = fsdp.whole(layer.weight).to(sharded[layer] or layer.weight.dtype)
-    return rounded_as_by(layer, weight.T if layer.is_transposed else weight)
+    return fsdp.whole(parameter).to(sharded[layer] or parameter.dtype)
 
 
 def _tensors_of(
     layer: nn.Module, prefix: str, sharded: Mapping[nn.Module, torch.dtype | None]
 ) -> Iterator[tuple[str, Weight]]:
     """Nothing for a layer whose own state will do."""
-    if isinstance(layer, Experts):
-        yield from _matrices(layer, prefix.rstrip("."))
+    if isinstance(layer, Experts | TrainingExperts):
+        whole = functools.partial(_as_gathered, layer, sharded)
+        yield from _matrices(
+            layer.stacked() if isinstance(layer, Experts) else layer.stacked(whole), prefix.rstrip(".")
+        )
         return
     own: dict[str, Weight | None]
     if isinstance(layer, TrainingLinear):
@@ -96,9 +109,8 @@ def _tensors_of(
     yield from ((prefix + name, value.detach()) for name, value in own.items() if value is not None)
 
 
-def _matrices(experts: Experts, name: str, *, is_shared: bool = False) -> Iterator[tuple[str, Weight]]:
+def _matrices(layer: Stacked, name: str, *, is_shared: bool = False) -> Iterator[tuple[str, Weight]]:
     """Under the names that `jaxq.load_experts` reads."""
-    layer = experts.stacked()
     parts = {"weight": (layer.gate_up, layer.down), "bias": (layer.gate_up_bias, layer.down_bias)}
     for expert in range(layer.down.shape[0]):
         for kind, pair in parts.items():
@@ -108,8 +120,8 @@ def _matrices(experts: Experts, name: str, *, is_shared: bool = False) -> Iterat
                 ):
                     module = f"{name}.{module.rpartition('.')[2]}" if is_shared else module
                     yield f"{module}.{kind}", _at(values, (expert, member) if stack == stacks.GATE_UP else (expert,))
-    if experts.shared is not None:
-        yield from _matrices(experts.shared, "".join(name.rpartition(".")[:2]) + "shared_experts", is_shared=True)
+    if layer.shared is not None:
+        yield from _matrices(layer.shared, "".join(name.rpartition(".")[:2]) + "shared_experts", is_shared=True)
 
 
 def _at(stack: Weight, index: tuple[int, ...]) -> Weight:
@@ -122,7 +134,7 @@ def _at(stack: Weight, index: tuple[int, ...]) -> Weight:
 
 
 def _act_format(layer: nn.Module) -> jaxq.Format | None:
-    if isinstance(layer, TrainingLinear):
+    if isinstance(layer, TrainingLinear | TrainingExperts):
         return layer.recipe.activation
     if isinstance(layer, Experts):
         return layer.variant.act_format

@@ -1,5 +1,7 @@
 """A transformers model's experts, packed."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +42,8 @@ class PackedExperts(Experts):
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
         if top_k_index is None or top_k_weights is None:
-            return self._of_every_token(hidden_states)
+            own = functools.partial(PackedExperts.forward, self)
+            return stacks.of_every_token(own, hidden_states, self.num_experts, self.top_k)
         if self.is_fused:
             return super().forward(hidden_states, top_k_index, top_k_weights)
         layer, ids = self.stacked(), top_k_index.flatten()
@@ -68,15 +71,6 @@ class PackedExperts(Experts):
     def extra_repr(self) -> str:
         formats = dict.fromkeys(each.format.name for each in self.stacked()[:2] if isinstance(each, QTensor))
         return f"{self.num_experts}, format={'+'.join(formats)}, fused={self.is_fused}"
-
-    def _of_every_token(self, rows: Tensor) -> Tensor:
-        """Of [E * T, H], in which at most `top_k` rows of a token are not zero. Only those are multiplied."""
-        by_expert = rows.view(self.num_experts, -1, rows.shape[-1])
-        ids = (by_expert != 0).any(-1).float().topk(self.top_k or self.num_experts, 0).indices
-        index = ids[..., None].expand(-1, -1, rows.shape[-1])
-        slots = by_expert.gather(0, index).flatten(0, 1)
-        results = PackedExperts.forward(self, slots, ids.reshape(-1, 1), slots.new_ones(len(slots), 1))
-        return torch.zeros_like(by_expert).scatter_(0, index, results.view_as(index)).view_as(rows)
 
     def _product(self, rows: Tensor, ids: Tensor, w: Weight, bias: Tensor | None) -> Tensor:
         """Each row times each member of its expert: [rows, members, out]."""

@@ -14,6 +14,7 @@ from torch_bridge.nn.linear import PackedWeight, QuantizedLinear, is_conv1d
 from torch_bridge.nn.packed_experts import PackedExperts
 from torch_bridge.nn.survey import linear_weight
 from torch_bridge.nn.training import TrainingLinear
+from torch_bridge.nn.training_experts import TrainingExperts
 from torch_bridge.ops.experts import Stacked
 from torch_bridge.runtime.dtypes import to_torch_dtype
 from torch_bridge.runtime.qtensor import QTensor
@@ -39,6 +40,8 @@ class Packer:
                 tie = id(parameter), self._plan[name].weight.is_transposed, format
                 if isinstance(module, TrainingLinear) and module.recipe.weight == format and not parameter.is_meta:
                     self._packed[name] = PackedWeight(module.quantized_weight())
+                elif isinstance(module, TrainingExperts) and module.recipe.weight == format and not parameter.is_meta:
+                    self._packed[name] = PackedWeight(module.quantized_stack(name.rpartition(".")[2]))
                 else:
                     self.add(name, parameter)
                 if name in self._packed and not offloading.is_offloaded(module):
@@ -100,8 +103,9 @@ def packed_linear(
 
 
 def packed_experts(model: nn.Module, name: str, layer: Stacked, act_format: jaxq.Format | None) -> PackedExperts:
-    top_k = getattr(model.get_submodule(name.rpartition(".")[0]), "top_k", None)
-    return PackedExperts(model.get_submodule(name), layer, act_format, top_k)
+    module = model.get_submodule(name)
+    source = module.source if isinstance(module, TrainingExperts) else module
+    return PackedExperts(source, layer, act_format, stacks.top_k_of(model, name))
 
 
 def quantized_linear(layer: nn.Module, format: jaxq.Format, act_format: jaxq.Format | None) -> QuantizedLinear:

@@ -1,6 +1,7 @@
 """The modules in which transformers stacks a layer's experts."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,13 @@ import jaxq
 from torch_bridge.nn import offloading
 
 STACKS = GATE_UP, DOWN = "gate_up_proj", "down_proj"
-_BIASES = tuple(f"{name}_bias" for name in STACKS)
+BIASES = tuple(f"{name}_bias" for name in STACKS)
 
 
 def stacking_of(module: nn.Module) -> jaxq.plan.Stacking | None:
     """None unless `PackedExperts` can stand in for it. The flags are those of transformers' experts interface."""
     state = {name: each.ndim for name, each in (*module.named_parameters(), *module.named_buffers())}
-    if {name: ndim for name, ndim in state.items() if name not in _BIASES} != dict.fromkeys(STACKS, 3):
+    if {name: ndim for name, ndim in state.items() if name not in BIASES} != dict.fromkeys(STACKS, 3):
         return None
     if takes_every_token(module):
         return jaxq.plan.Stacking(is_transposed=True)
@@ -26,7 +27,24 @@ def stacking_of(module: nn.Module) -> jaxq.plan.Stacking | None:
 
 def takes_every_token(module: nn.Module) -> bool:
     """Llama 4 gives each expert every token, multiplied by its routing weight, which is zero for most."""
-    return type(module).__name__ == "Llama4TextExperts"
+    return type(module).__name__.endswith("Llama4TextExperts")
+
+
+def of_every_token(
+    moe: Callable[[Tensor, Tensor, Tensor], Tensor], rows: Tensor, experts: int, top_k: int | None
+) -> Tensor:
+    """Of [E * T, H], in which at most `top_k` rows of a token are not zero. Only those are multiplied."""
+    by_expert = rows.view(experts, -1, rows.shape[-1])
+    ids = (by_expert != 0).any(-1).float().topk(top_k or experts, 0).indices
+    index = ids[..., None].expand(-1, -1, rows.shape[-1])
+    slots = by_expert.gather(0, index).flatten(0, 1)
+    results = moe(slots, ids.reshape(-1, 1), slots.new_ones(len(slots), 1))
+    return torch.zeros_like(by_expert).scatter_(0, index, results.view_as(index)).view_as(rows)
+
+
+def top_k_of(model: nn.Module, name: str) -> int | None:
+    """As the parent of the experts of that name has it."""
+    return getattr(model.get_submodule(name.rpartition(".")[0]), "top_k", None)
 
 
 def members_of(stack: Tensor, name: str, stacking: jaxq.plan.Stacking) -> Tensor:
