@@ -34,6 +34,7 @@ from benchmarks import (
     report,
     rotated,
     shapes,
+    step,
     training,
     waiting,
 )
@@ -46,6 +47,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "padding": padding.measure,
     "lengths": waiting.measure_training,
     "calibration": waiting.measure_calibration,
+    "step": step.measure,
     "matmul": matmul.measure,
     "memory": memory_bound.measure,
     "backends": backends.measure,
@@ -62,6 +64,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "training": training.measure,
     "autocast": autocast.measure,
     "convergence": convergence.measure,
+    "mixture-loss": convergence.measure_mixture,
     "attention": attention.measure,
     "attention_training": attention_training.measure,
     "upload": checkpoint.measure_uploads,

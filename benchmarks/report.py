@@ -23,6 +23,7 @@ from benchmarks import (
     peers,
     rotated,
     shapes,
+    step,
     training,
     waiting,
 )
@@ -60,7 +61,10 @@ says which of them it cannot import.
 Training is one layer's three products with their casts, as one compiled function on each side, with accurate
 accumulation. Losses are in nats per byte on held-out text, from one run of each recipe with the same start and batches:
 {SIZE.steps} steps of {SIZE.batch * SIZE.context} bytes through {SIZE.layers} layers of width {SIZE.width}. The text is
-Python's language reference, of which a tenth is held out.
+Python's language reference, of which a tenth is held out. The mixture is that model with eight experts in place of
+each MLP, of which a token takes two. A training step with fused casts, or under autocast, is both passes of two
+Llama-3-8B layers with bf16 weights, their norms, and cuDNN's causal attention, but no RoPE. It is in wall time, over
+eight steps in a row.
 
 Attention's shapes are sequences x tokens, and its peer is cuDNN through JAX. The model that trains with 4-bit attention
 learns the same text, in {attention_training.SIZE.steps} steps with heads of 64 and rotary embeddings.
@@ -186,8 +190,10 @@ TARGETS = {
     training.GROUPS["fp8"]: Target(_LEAST, _least_speedup, 1.45),
     training.GROUPS["fp8_row"]: Target(_LEAST, _least_speedup, 1.2),
     training.GROUPS["fp8_block"]: Target(_LEAST, _least_speedup, 1.2),
+    step.FUSED: Target(_LEAST, _least_speedup, 1.4),
     autocast.GROUP: Target("longest time over the hand-written calls'", _worst_slowdown, 1.03, is_upper_bound=True),
     convergence.FP8: Target("largest, over bf16's", _largest, 1.01, is_upper_bound=True),
+    convergence.MIXTURE: Target("largest of three seeds, over bf16's", _largest, 1.01, is_upper_bound=True),
     convergence.FP4: Target("over that of quantizing afterwards", _largest, 1, is_upper_bound=True),
     attention.FP8: Target(_LEAST, _least_speedup, 1.25),
     attention.KERNEL: Target(_LEAST, _least_speedup, 0.95),
