@@ -35,6 +35,7 @@ from benchmarks import (
     rotated,
     shapes,
     step,
+    trained_experts,
     training,
     waiting,
 )
@@ -62,6 +63,7 @@ SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "cache": cache.measure,
     "rotated": rotated.measure,
     "training": training.measure,
+    "trained_experts": trained_experts.measure,
     "autocast": autocast.measure,
     "convergence": convergence.measure,
     "mixture-loss": convergence.measure_mixture,

@@ -24,6 +24,7 @@ from benchmarks import (
     rotated,
     shapes,
     step,
+    trained_experts,
     training,
     waiting,
 )
@@ -69,6 +70,9 @@ eight steps in a row.
 Attention's shapes are sequences x tokens, and its peer is cuDNN through JAX. The model that trains with 4-bit attention
 learns the same text, in {attention_training.SIZE.steps} steps with heads of 64 and rotary embeddings.
 Its losses are means over three seeds.
+
+Experts in training are a whole layer's two passes, from unsorted tokens and bf16 weights to all the gradients, in
+medians of {trained_experts.ROUNDS} calls on one copy of the inputs. The peer permutes rows by a gather in both passes.
 
 Host times are wall times of warm calls on 16 rows or fewer, in bursts of 200 without synchronizing. Loading is
 wall time too, from the page cache. On the CPU the peer's time varies threefold, by whether its allocator has
@@ -191,6 +195,10 @@ TARGETS = {
     training.GROUPS["fp8_row"]: Target(_LEAST, _least_speedup, 1.2),
     training.GROUPS["fp8_block"]: Target(_LEAST, _least_speedup, 1.2),
     step.FUSED: Target(_LEAST, _least_speedup, 1.4),
+    trained_experts.BF16: Target(_LEAST, _least_speedup, 1.0),
+    trained_experts.SMALL: Target(_LEAST, _least_speedup, 1.25),
+    trained_experts.LARGE: Target(_LEAST, _least_speedup, 1.45),
+    trained_experts.UNEVEN: Target("longest time over even routing's", _worst_slowdown, 1.15, is_upper_bound=True),
     autocast.GROUP: Target("longest time over the hand-written calls'", _worst_slowdown, 1.03, is_upper_bound=True),
     convergence.FP8: Target("largest, over bf16's", _largest, 1.01, is_upper_bound=True),
     convergence.MIXTURE: Target("largest of three seeds, over bf16's", _largest, 1.01, is_upper_bound=True),

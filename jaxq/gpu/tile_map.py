@@ -29,12 +29,18 @@ class Tiled(NamedTuple):
         step: The values, down and across, that one entry covers. None is the whole axis.
         is_transposed: Whether its rows are the tiles' columns. Its own tiles and `step` are then transposed too.
         member: For an array of [stack, rows, members, columns], which of them.
+        gathers: int32 [stack, rows, 1]: the rows to take of an input that is one matrix. -1 gives zeros.
+        phase: An output's. Each phase loads the tile anew, mostly from the L1, and so needs fewer registers.
+
+    Only Mosaic GPU knows the last two.
     """
 
     array: AnyArray
     step: tuple[int | None, int | None] = (1, 1)
     is_transposed: bool = False
     member: int | None = None
+    gathers: jax.Array | None = None
+    phase: int = 0
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -52,6 +58,10 @@ class Grid:
         backwards: From the last tile to the first.
         values_per_warp: Of a tile.
         evicts_first: Whether results should leave the L2 before inputs do.
+        residents: If not zero, so many programs stay on each SM, and take tile after tile.
+        strip: If not zero, so many tiles across run first, through the whole stack, and then the next.
+
+    Only Mosaic GPU knows the last two.
     """
 
     shape: tuple[int, ...]
@@ -60,6 +70,8 @@ class Grid:
     backwards: bool = False
     values_per_warp: int = _VALUES_PER_WARP
     evicts_first: bool = False
+    residents: int = 0
+    strip: int = 0
 
     @property
     def counts(self) -> tuple[int, int]:

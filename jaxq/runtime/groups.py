@@ -30,13 +30,17 @@ class Groups:
 
     @classmethod
     def of(cls, sizes: jax.Array, rows: int) -> Self:
-        """A negative size counts as zero, and groups are cut off at `rows`."""
         height, most = plan(rows, len(sizes))
-        sizes = sizes if sizes.dtype.itemsize >= 4 else sizes.astype(jnp.int32)
-        ends = jnp.minimum(jnp.cumsum(jnp.clip(sizes, 0, rows), dtype=jnp.int32), rows)
+        ends = ends_of(sizes, rows)
         experts, numbers = (jnp.arange(each, dtype=jnp.int32) for each in (len(sizes), most))
         *tiles, count = cut(jnp.diff(ends, prepend=np.int32(0)), ends, experts, numbers, height)
         return cls(jnp.stack(tiles), count[None], height)
+
+
+def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
+    """In int32. A negative size counts as zero, and groups are cut off at `rows`."""
+    sizes = sizes if sizes.dtype.itemsize >= 4 else sizes.astype(jnp.int32)
+    return jnp.minimum(jnp.cumsum(jnp.clip(sizes, 0, rows), dtype=jnp.int32), rows)
 
 
 def plan(rows: int, experts: int) -> tuple[int, int]:

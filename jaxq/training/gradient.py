@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxq.formats.typing import PyTree
 from jaxq.runtime import arguments
+from jaxq.runtime.gradients import varying_alike
 from jaxq.training.passes import backward, forward
 from jaxq.training.recipes import Recipe, get_recipe
 from jaxq.training.rounded import SharedInput
@@ -76,14 +77,6 @@ def linear(
 
 def spec_of(array: jax.Array) -> PartitionSpec:
     return jax.typeof(array).sharding.spec
-
-
-def varying_alike(arrays: PyTree) -> PyTree:
-    """Under `shard_map`, JAX then sums the gradient of what was the same on every device."""
-    varying = frozenset().union(*(jax.typeof(each).mat.varying for each in jax.tree.leaves(arrays)))
-    return jax.tree.map(
-        lambda each: jax.lax.pcast(each, tuple(varying - jax.typeof(each).mat.varying), to="varying"), arrays
-    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -14,7 +14,7 @@ from jaxq.plan import Plan
 from jaxq.runtime.dispatch import listener
 from jaxq.runtime.explain import Outcome
 from jaxq.training import Recipe, get_recipe, linear
-from jaxq.transform import variables
+from jaxq.transform import ragged, variables
 from jaxq.transform.params import is_packed, view_of
 from jaxq.transform.products import Contraction, in_recipe, on_packed
 from jaxq.transform.sharing import Casts
@@ -53,6 +53,7 @@ def autocast(
         traced = Traced(functools.partial(variables.with_updates, lambda params: fn(params, *args, **kwargs)), params)
         survey = Survey(traced)
         plan = survey.plan(products.recipe.weight if products.recipe else {}, patterns)
+        plan = ragged.within_reach(plan, survey.experts, products.recipe)
         followed = {name for name, weight in traced.weights.items() if is_packed(weight) or plan[name].format}
         if listener.value is not None:
             for outcome in _outcomes(traced, survey, plan, products.recipe):
@@ -79,6 +80,8 @@ class Products:
     casts: Casts | None = None
 
     def multiply(self, x: jax.Array, w: View, contraction: Contraction, dtype: np.dtype) -> jax.Array | None:
+        if contraction.sizes is not None:
+            return ragged.multiply(x, w, contraction, dtype, self.recipe, self.backend)
         if isinstance(w, PackedView):
             return on_packed(x, w, contraction, dtype, self.backend)
         assert isinstance(w, WideView)

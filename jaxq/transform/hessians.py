@@ -11,6 +11,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxq.formats.dtypes import F32
 from jaxq.formats.typing import PyTree
+from jaxq.transform import ragged
 from jaxq.transform.layout import regrouped
 from jaxq.transform.params import is_packed
 from jaxq.transform.products import Contraction, on_packed
@@ -30,8 +31,13 @@ class Hessians:
         jax.effects_barrier()
         return self._sums.pop((name, member, width), np.zeros((width, width), F32))
 
-    def multiply(self, x: jax.Array, w: View, contraction: Contraction, dtype: np.dtype) -> jax.Array:
+    def multiply(self, x: jax.Array, w: View, contraction: Contraction, dtype: np.dtype) -> jax.Array | None:
         assert isinstance(w, PackedView)
+        if contraction.sizes is not None:
+            jax.debug.callback(
+                functools.partial(self._add, w.name), w.indices()[:, None], ragged.moments(x, contraction)
+            )
+            return ragged.multiply(x, w, contraction, dtype, None, None)
         rows = regrouped(x, contraction.x, [contraction.batch, contraction.rows, contraction.inputs]).astype(F32)
         sharing_rows = tuple(run for run in w.stack_runs if run not in contraction.batch)
         members = regrouped(w.indices(), w.stack_runs, [contraction.batch, sharing_rows])

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 from jaxq.formats.dtypes import WIDE_DTYPES
 from jaxq.formats.typing import PyTree
 from jaxq.runtime.gradients import straight_through
-from jaxq.transform import moves
+from jaxq.transform import moves, ragged
 from jaxq.transform.layout import size_of
 from jaxq.transform.moves import Value
 from jaxq.transform.products import Contraction, fits
@@ -40,6 +40,7 @@ class Interpreter:
         self._handler, self._products = handler, 0
         self._rules: dict[str, Callable[[JaxprEqn, Values], Values | None]] = {
             "dot_general": self._dot_general,
+            "ragged_dot_general": self._ragged_dot_general,
             "jit": self._jit,
             "closed_call": lambda eqn, args: self.run(eqn.params["call_jaxpr"], args),
             "remat2": self._remat,
@@ -85,12 +86,25 @@ class Interpreter:
         return moves.bind(eqn, self.arrays(args, what))
 
     def _dot_general(self, eqn: JaxprEqn, args: Values) -> Values | None:
-        is_left, result = isinstance(args[0], View), moves.type_of(eqn.outvars[0])
+        is_left = isinstance(args[0], View)
         w, x = args if is_left else args[::-1]
         if isinstance(x, View):
             return moves.bind(eqn, self.arrays(args, "a product of two weights"))
         assert isinstance(w, View)
         contraction = Contraction.of(np.shape(x), w, eqn.params["dimension_numbers"], is_left)
+        return self._product(eqn, args, x, w, contraction)
+
+    def _ragged_dot_general(self, eqn: JaxprEqn, args: Values) -> Values | None:
+        x, w, sizes = args
+        if isinstance(x, View) or not isinstance(w, View) or isinstance(sizes, View):
+            return None
+        contraction = ragged.contraction_of(x, w, sizes, eqn.params["ragged_dot_dimension_numbers"])
+        if contraction is None or eqn.params["group_offset"] is not None:
+            return moves.bind(eqn, self.arrays(args, "a ragged product that is not of rows by whole experts"))
+        return self._product(eqn, args, x, w, contraction)
+
+    def _product(self, eqn: JaxprEqn, args: Values, x: jax.Array, w: View, contraction: Contraction) -> Values:
+        result = moves.type_of(eqn.outvars[0])
         if min(map(size_of, (contraction.inputs, contraction.outputs))) == 1:
             return moves.bind(eqn, self.arrays(args, "a product in which it is only a vector"))
         if x.dtype not in WIDE_DTYPES or result.dtype not in WIDE_DTYPES:
@@ -98,7 +112,7 @@ class Interpreter:
         if isinstance(w, PackedView) and not fits(w, contraction):
             return moves.bind(eqn, self.arrays(args, "a product that does not sum along its packed rows"))
         if (y := self._handler.multiply(jax.numpy.asarray(x), w, contraction, result.dtype)) is None:
-            return moves.bind(eqn, [w.values(), x] if is_left else [x, w.values()])
+            return moves.bind(eqn, [each.values() if isinstance(each, View) else each for each in args])
         self._products += 1
         return [y if jax.typeof(y).sharding.spec == result.sharding.spec else jax.reshard(y, result.sharding)]
 

@@ -23,7 +23,10 @@ _LOWEST_TILE, _HIGHEST_TILE = 8, 256
 
 
 class Contraction(NamedTuple):
-    """Both operands and the result as runs. Those of `x` alone have negative strides, which only name them."""
+    """Both operands and the result as runs. Those of `x` alone have negative strides, which only name them.
+
+    With `sizes`, the batch is of experts, each of which takes so many of the rows. x and the result then lack it.
+    """
 
     x: Runs
     result: tuple[Runs, ...]
@@ -31,6 +34,7 @@ class Contraction(NamedTuple):
     rows: Runs
     outputs: Runs
     inputs: Runs
+    sizes: jax.Array | None = None
 
     @classmethod
     def of(cls, x_shape: tuple[int, ...], w: View, dimensions: lax.DotDimensionNumbers, is_left: bool) -> Self:

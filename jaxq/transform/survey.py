@@ -45,12 +45,14 @@ class Survey:
 
     Attributes:
         matrices: Of each weight that reaches a product.
+        experts: Those of them that reach a ragged one.
         readers: What else each weight reaches.
     """
 
     def __init__(self, traced: Traced) -> None:
         self._traced = traced
         self.matrices: dict[str, Matrices] = {}
+        self.experts: set[str] = set()
         self.readers: dict[str, list[str]] = {}
 
         def follow(weights: dict[str, PyTree]) -> None:
@@ -61,6 +63,8 @@ class Survey:
     def multiply(self, x: jax.Array, w: View, contraction: Contraction, dtype: np.dtype) -> None:
         size = math.prod(np.shape(self._traced.weights[w.name]))
         self.matrices.setdefault(w.name, Matrices.of(contraction, w.layout.shards, size))
+        if contraction.sizes is not None:
+            self.experts.add(w.name)
 
     def reached(self, w: View, what: str) -> None:
         self.readers.setdefault(w.name, []).append(what)

@@ -73,7 +73,7 @@ CASES = {
         [quantized(X.shape, "fp8_1x128"), quantized((2, *X.shape), "fp8_128x128"), SIZES],
         "pdl_matmul clear_rows",
     ),
-    "weight gradient": (weight_gradient, [X, wide(2, *X.shape), SIZES], "cast pdl_matmul"),
+    "weight gradient": (weight_gradient, [X, wide(2, *X.shape), SIZES], "prepare pdl_matmul"),
     "padded": (padded_step, [X, quantized(X.shape, "nvfp4")], "cast_within pdl_matmul_hopper pdl_matmul_nvfp4_within"),
     "rmsquant": (jaxq.rmsquant, [FEW, *rmsquant_inputs(FEW.shape)[1:]], "rmsquant"),
     "rotated": (jaxq.rotated_linear, [jax.eval_shape(jaxq.quantize_rotated, X)] * 2, "pdl_matmul_codebook"),

@@ -125,3 +125,21 @@ def test_attention_sends_nothing():
     compiled = compile_for_h100(functools.partial(jaxq.attention, format=None), x, x, x, mesh=mesh)
     assert compiled.launches("pdl_attention") == 1
     assert not collectives(compiled.hlo)
+
+
+def test_expert_parallel_training_sends_tokens_in_fp8():
+    def both_passes(x, w, ids, weights):
+        y, pull_back = jax.vjp(lambda x, down: jaxq.training.moe(x, w, w, down, ids, weights), x, w)
+        return pull_back(y)
+
+    mesh = eight()
+    slots = (on(mesh, (1024, 2), "gpu", dtype=dtype) for dtype in (np.int32, F32))
+    shapes = on(mesh, (1024, 256), "gpu"), on(mesh, (16, 256, 256), "gpu"), *slots
+    compiled = compile_for_h100(both_passes, *shapes, mesh=mesh)
+    sent = collectives(compiled.hlo)
+    assert all(each.startswith("all-to-all") for each in sent)
+    assert [each.split()[1] for each in sent if each.endswith(",256]")] == ["bf16[8,128,256]"] * 2 + [
+        "u8[8,128,256]"
+    ] * 2
+    assert compiled.launches("pdl_matmul_weight_gradient") == 1
+    assert not any(compiled.spilled_bytes.values()), compiled.spilled_bytes

@@ -170,3 +170,16 @@ def test_training(recipe):
         return y, jaxq.training.backward(saved, g, w_dtype=F32, **options)[:2]
 
     assert_near(results(both_passes, None, *(normal(shape, F16) for shape in ((133, 202), (67, 202), (133, 67)))))
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+def test_training_experts_with_ids_out_of_range(recipe):
+    def both_passes(x, gate, down, ids, weights, backend):
+        def layer(x, gate, down, weights):
+            return jaxq.training.moe(x, gate, gate, down, ids, weights, recipe=recipe, backend=backend)
+
+        return jax.vjp(layer, x, gate, down, weights)[1](x)
+
+    ids = np.random.default_rng(0).integers(-2, 7, (301, 3), np.int32)
+    stacks = normal((5, 64, 192), F32) / 16, normal((5, 192, 64), F32) / 16
+    assert_near(results(both_passes, None, normal((301, 192)), *stacks, ids, normal(ids.shape, F32)), 0.1)

@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxq
 from jaxq import training
+from jaxq.ops.matmul.ragged import reference
+from jaxq.runtime.dispatch import target_for
 from tests import oracle
 from tests.oracle import BF16, F32
 from tests.support import assert_product, assert_same_bits, exact_product, normal
@@ -21,6 +24,7 @@ FORMATS = {
     "fp8_block": ("fp8_1x128", "fp8_128x128", "fp8_1x128", "fp8_128x128"),
     "fp8_row": ("fp8_row",) * 4,
     "mxfp4": ("mxfp4", "mxfp4", None, None),
+    "mxfp8": ("mxfp8", "mxfp8", None, None),
 }
 
 
@@ -101,6 +105,74 @@ def test_every_gradient_of_a_layer(recipe, variant, error):
         assert np.linalg.norm(np.ravel(ours - theirs)) < error * np.linalg.norm(np.ravel(theirs))
     weights[ids < 0] = np.nan
     jax.tree.map(assert_same_bits, passes(g, x, stacks, biases, weights), got)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "recipe", "tolerance"),
+    [(1500, 576, 320, "fp8_block", 0.03), (77, 100, 36, None, 0.01)],
+)
+def test_a_layer_on_kernels_is_the_references(tokens, hidden, width, recipe, tolerance):
+    """With experts of many blocks and of none, and tokens that have no expert and hold NaN."""
+    ids = np.random.default_rng(0).choice(np.int32([-1, 0, 0, 0, 0, 1, 3, 4]), (tokens, 3))
+    ids[::9] = -1
+    x, g = (np.where(ids.max(1, keepdims=True) < 0, np.nan, normal((tokens, hidden), F32, seed)) for seed in (0, 1))
+    shapes = (5, width, hidden), (5, width, hidden), (5, hidden, width)
+    stacks = [(normal(shape, F32, seed) / 16).astype(BF16) for seed, shape in enumerate(shapes)]
+    biases, weights = [normal(shape[:2], F32) for shape in shapes], np.abs(normal(ids.shape, F32))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def passes(backend, *arrays):
+        def layer(x, stacks, biases, weights):
+            return training.moe(x, *stacks, ids, weights, recipe=recipe, biases=biases, backend=backend)
+
+        return jax.tree.leaves(both_passes(layer, *arrays))
+
+    arrays = g.astype(BF16), x.astype(BF16), stacks, biases, weights
+    got, again, want = (passes(backend, *arrays) for backend in ("mosaic", "mosaic", "xla"))
+    for ours, repeated, theirs in zip(got, again, want, strict=True):
+        assert_same_bits(repeated, ours)
+        assert np.linalg.norm(np.ravel(F32(ours) - F32(theirs))) < tolerance * np.linalg.norm(np.ravel(F32(theirs)))
+    assert not any(F32(each[2]).any() for each in got[2:8])
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "fp8_row", "nvfp4"])
+def test_only_rounded_operands_are_kept(recipe):
+    """And the results of gate and up, which the activation's gradient needs."""
+    x, w, slots = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((512, 256), (2, 256, 256), (512, 2)))
+
+    def pull_back(x, w, weights):
+        return jax.vjp(lambda x, w: training.moe(x, w, w, w, weights.astype(int), weights, recipe=recipe), x, w)[1]
+
+    kept = [each.dtype for each in jax.tree.leaves(jax.eval_shape(pull_back, x, w, slots)) if each.size >= w.size // 2]
+    assert [each for each in kept if each.itemsize > 1] == [BF16] * (2 if recipe else 7)
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (3, 0)])
+def test_no_slots(shape):
+    x, w, ids = np.ones((shape[0], 8), F32), np.ones((2, 8, 8), F32), np.zeros(shape, np.int32)
+    options = {"recipe": None, "backend": "xla"}
+    results = jax.jit(functools.partial(both_passes, lambda x, w: training.moe(x, w, w, w, ids, F32(ids), **options)))
+    assert [(each.shape, each.any()) for each in results(x, x, w)] == [(each.shape, False) for each in (x, x, w)]
+
+
+def test_a_second_derivative_is_refused():
+    gradient = jax.grad(lambda x: (training.grouped_linear(x, np.ones((1, 8, 32), F32), np.int32([4])) ** 2).sum())
+    with pytest.raises(TypeError, match="no second derivative"):
+        jax.eval_shape(jax.grad(lambda x: gradient(x).sum()), normal((4, 32), F32))
+
+
+@pytest.mark.slow
+def test_the_kernel_that_gathers_and_casts():
+    """Interpreted on a CPU. Its codes are the oracle's, both ways."""
+    x, index = normal((20, 256)), np.random.default_rng(0).integers(-1, 20, (2, 128, 1), np.int32)
+    options = {"step": reference.unchanged, "forms": ((jaxq.get_format("fp8_1x128"),) * 2,)}
+    kernel = jax.jit(functools.partial(target_for("prepare", "mosaic", x).run, reference.prepare, **options))
+    (sides,), block = kernel([x], index, np.int32([1])).matrices, np.where(index[0] < 0, 0, F32(x)[index[0, :, 0]])
+    for (codes, scales), values in zip(sides, (block, block.T), strict=True):
+        want = oracle.quantize(np.ascontiguousarray(values), "fp8_1x128")
+        assert_same_bits(codes[0], want.codes)
+        assert_same_bits(scales[0], want.scales)
 
 
 def test_a_recipe_that_experts_lack_is_refused():

@@ -54,11 +54,15 @@ class Staged(NamedTuple):
 
 
 class Load(NamedTuple):
-    """One TMA load. With `multicast`, every CTA of the cluster asks for the same one."""
+    """One TMA load. With `multicast`, every CTA of the cluster asks for the same one.
+
+    Several may fill the same place, if exactly one's `condition` holds.
+    """
 
     gmem: Ref
     smem: Ref
     multicast: bool = False
+    condition: jax.Array | bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,9 +139,10 @@ class Pipeline:
                 step = turn.step(k)
                 stage = self.stage(step)
                 pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))
-                for gmem, smem, multicast in loads(turn.work, k, [each.at[stage] for each in self.smem]):
+                for gmem, smem, multicast, condition in loads(turn.work, k, [each.at[stage] for each in self.smem]):
                     axes, full = CLUSTER_AXIS if multicast else None, self.full.at[stage]
-                    plgpu.copy_gmem_to_smem(gmem, smem, full, collective_axes=axes)  # type: ignore[arg-type]
+                    copy = functools.partial(plgpu.copy_gmem_to_smem, gmem, smem, full, collective_axes=axes)  # type: ignore[arg-type]
+                    pl.when(condition)(copy)
 
         # A CTA must outlive its neighbour's last arrivals on its barriers.
         @pl.loop(np.int32(0), jnp.minimum(self.for_each_tile(load_tile, lambda _: None), stages))

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxq.formats.typing import Memory, PyTree
+from jaxq.formats.typing import PyTree
 from jaxq.gpu.mosaic.indices import Index, divide, split
 from jaxq.gpu.mosaic.tiling import Tiling
 from jaxq.runtime.groups import Groups
@@ -161,23 +161,6 @@ class SplitKScheduler(TileScheduler):
 
     def _locate(self, index: jax.Array) -> WorkTile:
         return super()._locate(index)._replace(matrix=jnp.int32(0))
-
-
-@dataclasses.dataclass(frozen=True)
-class RaggedScheduler(SplitKScheduler):
-    """The parts of K start at `bounds`, int32 [batch + 1], which count stages."""
-
-    bounds: Memory = None
-
-    @property
-    def tables(self) -> PyTree:
-        return self.bounds
-
-    def reading(self, tables_gmem: PyTree) -> Self:
-        return dataclasses.replace(self, bounds=tables_gmem)
-
-    def k_range(self, work: WorkTile) -> tuple[Index, Index]:
-        return self.bounds[work.member], self.bounds[work.member + 1]
 
 
 class PairScheduler(TileScheduler):

@@ -98,7 +98,7 @@ def _moe(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> ja
     x, ids, weights = map(as_rows, tokens)
     own, own_ids = _share(axes, experts, "i"), _own_ids(axes, experts, ids)
     slots, _, parts = _through(target, own, x, own_ids, weights, F32 if axes("ei") else x.dtype)
-    positions, keys, smooth = slots.positions, None, axes.sum(smooth_moe(own, x, own_ids, weights), "ei")
+    positions, keys, smooth = slots.positions, None, axes.sum(smooth_moe(target, own, x, own_ids, weights), "ei")
     if axes("ei"):
         parts = axes.sum(unsort(parts, positions), "ei").reshape(ids.size, x.shape[1])
         positions = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
@@ -108,7 +108,7 @@ def _moe(target: Target, axes: Axes, experts: Experts, *tokens: jax.Array) -> ja
     if experts.shared is not None:
         shared = _share(axes, experts.shared, "j")
         extra = axes.sum(_through(target, shared, x, *_everyone(x), F32 if axes("j") else x.dtype)[2], "j")
-        smooth += axes.sum(smooth_moe(shared, x, *_everyone(x)), "j")
+        smooth += axes.sum(smooth_moe(target, shared, x, *_everyone(x)), "j")
     factors = None if experts.variant.weighs_hidden else lax.stop_gradient(weights)
     y = target.beside_a_product().run(reference.combine, parts, positions, keys, factors, extra, dtype=x.dtype)
     return straight_through(y, smooth).reshape(tokens[0].shape)

@@ -9,19 +9,20 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.dtypes import F32, FP8_DTYPES, WIDE_DTYPES
+from jaxq.formats.dtypes import BF16, F32, FP8_DTYPES, WIDE_DTYPES
 from jaxq.formats.epilogue import epilogue
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.ops.matmul import fp8_copy, reference
 from jaxq.ops.matmul.fusion import fused
-from jaxq.ops.matmul.gradient import multiply_for, smooth_linear
+from jaxq.ops.matmul.gradient import multiply_for, smooth_grouped, smooth_linear
+from jaxq.ops.matmul.ragged import gradient as ragged
 from jaxq.ops.matmul.reference import Fusion
 from jaxq.ops.quantize.api import quantize_on
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
-from jaxq.runtime.groups import Groups
+from jaxq.runtime.groups import Groups, ends_of
 from jaxq.runtime.partitioning import Axes, is_on_a_mesh, over_shards
 
 
@@ -138,8 +139,9 @@ def linear_on(
     bias: jax.Array | None,
     act_scale: jax.Array | None,
     groups: Groups | None = None,
+    ends: jax.Array | None = None,
 ) -> jax.Array:
-    """Any product that `reference.linear` knows."""
+    """Any product that `reference.linear` knows. Given the groups' `ends`, their gradients may run on kernels."""
     rounded_x = x
     if act_format is not None:
         rounded_x = quantize_on(
@@ -147,13 +149,21 @@ def linear_on(
         )
 
     def shard(
-        axes: Axes, x: Operand, rounded_x: Operand, w: Operand, bias: jax.Array | None, groups: Groups | None
+        axes: Axes,
+        x: Operand,
+        rounded_x: Operand,
+        w: Operand,
+        bias: jax.Array | None,
+        groups: Groups | None,
+        ends: jax.Array | None,
     ) -> jax.Array:
         def product(bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
             frozen = lax.stop_gradient((rounded_x, fp8_copy.for_many_rows(target, rounded_x, w), bias))
             y = target.run_within(
                 target.extent, reference.linear, *frozen, groups, out_dtype=dtype, fast_accum=fast_accum
             )
+            if ends is not None and out_dtype == BF16 and ragged.has_kernels(target, x, w):
+                return straight_through(y, smooth_grouped(target, x, rounded_x, w, bias, ends))
             multiply = multiply_for(target, x, w, out_dtype)
             return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups, multiply))
 
@@ -174,6 +184,7 @@ def linear_on(
         w=(w, weight),
         bias=(bias, weight[:-1]),
         groups=(groups, ""),
+        ends=(ends, ""),
     )
 
 
@@ -272,9 +283,9 @@ def _grouped_linear(
     bias: jax.Array | None,
     sizes: jax.Array,
 ) -> jax.Array:
-    groups = Groups.of(sizes, x.shape[0])
-    y = linear_on(target, act_format, out_dtype, False, x, w, bias, None, groups)
-    end = groups.tiles[2].max(initial=0)
+    groups, ends = Groups.of(sizes, x.shape[0]), ends_of(sizes, x.shape[0])
+    y = linear_on(target, act_format, out_dtype, False, x, w, bias, None, groups, ends)
+    end = ends[-1]
     cleared = reference.clear_rows(y, end)
     if is_on_a_mesh(y) or y.size < 2**20:  # A kernel would save too little on so few values.
         return cleared

@@ -20,8 +20,6 @@ from jaxq.ops.quantize.reference import dequantize, outer_scale, parts, quantize
 from jaxq.runtime.gradients import straight_through
 from jaxq.runtime.groups import Groups
 
-RAGGED_BLOCK = 128
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -92,22 +90,6 @@ def fused_linear(
 def transposed_linear(g: jax.Array, w: QArray) -> jax.Array:
     """bf16 [..., N] with [N, K] to bf16 [..., K]: the gradient in x."""
     return dot(widen(g), decode(w).T).astype(BF16)
-
-
-def ragged_linear(left: Operand, right: Operand, bounds: jax.Array) -> jax.Array:
-    """[N, R] with [K, R] to f32 [E, N, K]. Member e sums over the blocks of R from `bounds[e]` to the next bound.
-
-    Each has at least one block, and those past the last bound hold zeros.
-    """
-    blocks = [
-        (decode(each) if isinstance(each, QArray) else widen(each))
-        .reshape(each.shape[0], -1, RAGGED_BLOCK)
-        .swapaxes(0, 1)
-        for each in (left, right)
-    ]
-    members = jnp.searchsorted(bounds[1:-1], np.arange(len(blocks[0]), dtype=np.int32), "right")
-    zeros = jnp.zeros_like(blocks[0], shape=(len(bounds) - 1, left.shape[0], right.shape[0]))
-    return lax.scan(lambda sums, own: (sums.at[own[0]].add(dot(*own[1:])), None), zeros, (members, *blocks))[0]
 
 
 def clear_rows(y: jax.Array, first: jax.Array) -> jax.Array:

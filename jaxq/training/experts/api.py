@@ -1,25 +1,32 @@
 """`training.grouped_linear` and `training.moe`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxq.formats.dtypes import F32
+from jaxq.formats.sharding import Names
+from jaxq.formats.typing import PyTree
 from jaxq.ops.experts.api import checked_tokens
-from jaxq.ops.experts.gradient import smooth_gated
+from jaxq.ops.experts.reference import sort_keys
 from jaxq.ops.experts.variants import ExpertVariant, get_variant
 from jaxq.ops.experts.weights import Biases, Experts
 from jaxq.ops.matmul.api import checked_groups
+from jaxq.ops.matmul.ragged.rows import Rows
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import target_for
+from jaxq.runtime.gradients import varying_alike
+from jaxq.runtime.groups import ends_of
+from jaxq.runtime.partitioning import Axes, over_shards
 from jaxq.runtime.shapes import as_rows
-from jaxq.training.experts.products import Projection, project
+from jaxq.training.experts import passes
+from jaxq.training.experts.exchange import Exchange
+from jaxq.training.experts.passes import Projection
 from jaxq.training.experts.rounding import InBf16, rounding_for
-from jaxq.training.experts.rows import Rows
-from jaxq.training.gradient import varying_alike
 from jaxq.training.recipes import Recipe, get_recipe
 
 
@@ -49,11 +56,11 @@ def grouped_linear(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _grouped_linear(rounding: InBf16, x: jax.Array, projection: Projection, sizes: jax.Array) -> jax.Array:
-    x, projection, sizes = varying_alike((x, projection, sizes))
-    ends = jnp.cumsum(jnp.clip(sizes.astype(jnp.int32), 0, len(x)), dtype=jnp.int32)
-    ids = jnp.searchsorted(ends, jnp.arange(len(x), dtype=jnp.int32), "right")
-    rows = Rows.of(ids[:, None], len(sizes))
-    return rows.to_slots(*project(rounding, rows.from_tokens(x), [projection], rows))[:, 0]
+    def shard(_: Axes, *arrays: PyTree) -> jax.Array:
+        x, projection, sizes = varying_alike(arrays)
+        return passes.grouped_linear(rounding, x, projection, Rows.of_ends(ends_of(sizes, len(x)), len(x)))
+
+    return over_shards(shard, "__", x=(x, ""), w=(projection, ""), group_sizes=(sizes, ""))
 
 
 def moe(
@@ -67,6 +74,7 @@ def moe(
     variant: str | ExpertVariant = "swiglu",
     recipe: str | Recipe | None = "fp8_block",
     biases: Biases | None = None,
+    axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> jax.Array:
     """`jaxq.moe` on wide weights, with all nine products rounded as the recipe says. No token is dropped.
@@ -81,41 +89,50 @@ def moe(
         variant: As for `Experts`. The recipe takes the place of its `act_format`.
         recipe: As for `grouped_linear`.
         biases: Those of gate, up and down: [E, I] twice and [E, H].
+        axis_name: The `shard_map` axes over which both tokens and experts are split. The ids count all the experts.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
     """
     stacks = [arguments.array(*each) for each in (("gate", gate), ("up", up), ("down", down))]
     jax.eval_shape(lambda stacks, biases: Experts(*stacks, biases=biases), stacks, biases)  # It checks their shapes.
-    x, ids, weights = checked_tokens(x, stacks[2].shape, ids, weights)
+    names, (experts, *sides) = tuple(jax.tree.leaves(axis_name)), stacks[2].shape
+    x, ids, weights = checked_tokens(x, (experts * lax.axis_size(names), *sides), ids, weights)
     projections = list(map(Projection, stacks, [None] * 3 if biases is None else map(jnp.asarray, biases)))
     rounding = _rounding("training.moe", recipe, backend, x, stacks)
-    return _moe(rounding, get_variant(variant), x, projections, ids, weights)
+    return _moe(rounding, get_variant(variant), names, x, projections, ids, weights)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _moe(
     rounding: InBf16,
     variant: ExpertVariant,
+    manual_names: Names,
     x: jax.Array,
     projections: Sequence[Projection],
     ids: jax.Array,
     weights: jax.Array,
 ) -> jax.Array:
-    x, projections, ids, weights = varying_alike((x, projections, ids, weights))
-    rows = Rows.of(as_rows(ids), len(projections[0].w))
-    factors = rows.from_slots(weights.astype(F32))
+    def shard(
+        axes: Axes, x: jax.Array, projections: Sequence[Projection], ids: jax.Array, weights: jax.Array
+    ) -> jax.Array:
+        x, projections, ids, weights = varying_alike((x, projections, ids, weights))
+        names, experts = manual_names + axes.names.get("E", ()), len(projections[0].w)
 
-    # Checkpoints, so that what lies between the products is not kept in f32.
-    @jax.checkpoint
-    def activate(gate: jax.Array, up: jax.Array, factors: jax.Array) -> jax.Array:
-        return smooth_gated(gate, up, factors if variant.weighs_hidden else None, variant).astype(x.dtype)
+        def layer(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+            return passes.moe(
+                rounding, variant, x, projections, weights, Rows.of_keys(sort_keys(ids, experts), experts)
+            )
 
-    @jax.checkpoint
-    def combine(parts: jax.Array, factors: jax.Array) -> jax.Array:
-        weighted = parts.astype(F32) if variant.weighs_hidden else parts.astype(F32) * factors
-        return rows.to_slots(weighted).sum(1).astype(x.dtype)
+        reached = experts * lax.axis_size(names)  # By an exchange. On other mesh axes, each device has all tokens.
+        own_ids = sort_keys(as_rows(ids), reached * lax.axis_size(axes("e"))) - axes.index("e") * reached
+        tokens = as_rows(x), own_ids, as_rows(weights).astype(F32)
+        exchange = Exchange(rounding.target, names, *rounding.sent_formats)
+        y = exchange.around(layer, experts, *tokens) if names else layer(*tokens)
+        return axes.sum(y.astype(F32), "e").astype(x.dtype).reshape(x.shape)
 
-    hidden = activate(*project(rounding, rows.from_tokens(as_rows(x)), projections[:2], rows), factors)
-    return combine(*project(rounding, hidden, projections[2:], rows), factors).reshape(x.shape)
+    labels = [Projection("E__", None if each.bias is None else "E_") for each in projections]  # type: ignore[arg-type]
+    return over_shards(
+        shard, "*_", x=(x, "*_"), experts=(projections, labels), ids=(ids, "*_"), weights=(weights, "*_")
+    )
 
 
 def _rounding(
@@ -126,4 +143,4 @@ def _rounding(
         for w in stacks:
             if objection := format.cannot_pack(w.shape[-1]):
                 raise ValueError(f"a weight has shape {w.shape}, but {objection}")
-    return rounding_for(target_for(op, backend, x, stacks), known)
+    return rounding_for(target_for(op, backend, x, stacks), x.dtype, known)

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jaxq.ops.quantize.reference import itself
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import target_for
+from jaxq.runtime.gradients import varying_alike
 from jaxq.training.fused import gated, norm
 from jaxq.training.fused.casting import shared_input
-from jaxq.training.gradient import varying_alike
 from jaxq.training.layer import Layer
 from jaxq.training.recipes import Recipe, get_recipe
 from jaxq.training.rounded import SharedInput

@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxq.formats.dtypes import F32
 from jaxq.formats.typing import PyTree
+from jaxq.runtime.gradients import varying_alike
 from jaxq.training import shards
 from jaxq.training.fused import producers
 from jaxq.training.fused.casting import rounded_gradients, shared_input
-from jaxq.training.gradient import linear, refuse_tangents, spec_of, split_as, varying_alike
+from jaxq.training.gradient import linear, refuse_tangents, spec_of, split_as
 from jaxq.training.layer import Layer
 from jaxq.training.passes import forward
 from jaxq.training.rounded import SharedInput

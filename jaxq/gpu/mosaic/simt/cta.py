@@ -72,6 +72,11 @@ class Cta:
         """As XLA and Triton do."""
         return ptx.elementwise("div.full.f32 $0, $1, $2;", x, y)
 
+    def logistic(self, x: jax.Array) -> jax.Array:
+        """In four instructions. A result below the normal range is zero."""
+        code = "mul.f32 $0, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 $0, $0; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        return ptx.elementwise(code, x)
+
     def whole(self, x: jax.Array, *, upwards: bool) -> jax.Array:
         """`floor` or `ceil`, which Pallas lacks."""
         return ptx.elementwise(f"cvt.{'rpi' if upwards else 'rmi'}.f32.f32 $0, $1;", x)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxq.formats.dtypes import F32
 from jaxq.formats.primitives import PORTABLE, Primitives
@@ -37,7 +38,8 @@ def apply(cta: Cta, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     shapes = jax.tree.map(lambda tile: jax.ShapeDtypeStruct(tile.layout.shape, tile.dtype), args)
     with jax.disable_jit(), jax.enable_x64(False):  # The first leaves no calls in it.
         traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    tiles: dict[object, Tile] = dict(zip(traced.jaxpr.invars, jax.tree.leaves(args), strict=True))
+    jaxpr, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)  # No compiler would drop PTX.
+    tiles: dict[object, Tile] = dict(zip(jaxpr.invars, jax.tree.leaves(args), strict=True))
 
     def read(atom: object) -> Tile:
         if not isinstance(atom, Literal):
@@ -45,10 +47,10 @@ def apply(cta: Cta, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
         value = np.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
         return Tile(cta, Layout(()), value.dtype, words.constant(value))
 
-    for eqn in traced.jaxpr.eqns:
+    for eqn in jaxpr.eqns:
         outputs = _RULES.get(eqn.primitive.name, _elementwise)(eqn, *map(read, eqn.invars))
         tiles.update(zip(eqn.outvars, outputs if eqn.primitive.multiple_results else [outputs], strict=True))
-    return jax.tree.unflatten(jax.tree.structure(results), map(read, traced.jaxpr.outvars))
+    return jax.tree.unflatten(jax.tree.structure(results), map(read, jaxpr.outvars))
 
 
 def _result(eqn: JaxprEqn) -> jax.core.ShapedArray:
@@ -82,6 +84,8 @@ def _on_fragments(eqn: JaxprEqn, cta: Cta, fragments: list[jax.Array], source: n
             return fragments[0] ^ 1
         case "floor" | "ceil":
             return cta.whole(fragments[0], upwards=eqn.primitive.name == "ceil")
+        case "logistic" if dtype == F32:
+            return cta.logistic(fragments[0])
         case "div" if dtype == F32:
             return cta.divide(*fragments)
     if words.is_narrow_float(source):

@@ -29,6 +29,9 @@ class InterpretedCta(Cta):
     def divide(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return x / y
 
+    def logistic(self, x: jax.Array) -> jax.Array:
+        return lax.logistic(x)
+
     def whole(self, x: jax.Array, *, upwards: bool) -> jax.Array:
         return jnp.ceil(x) if upwards else jnp.floor(x)
 

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.typing import AnyArray, PyTree
+from jaxq.gpu.mosaic.indices import divide
 from jaxq.gpu.mosaic.ptx import THREADS
 from jaxq.gpu.mosaic.simt.cta import Cta
 from jaxq.gpu.mosaic.simt.interpreted import interpret
@@ -40,27 +41,35 @@ def launch(
     device: Device,
     threads: int = THREADS,
     uses_pdl: bool = False,
+    residents: int = 0,
 ) -> list[jax.Array]:
     """Runs `kernel(cta, its number, input refs, output refs)`. Outputs that are all arrays are updated in place.
 
     With `uses_pdl` it is launched while the kernel before it runs, and waits for that, as those on the pipeline do.
+    With `residents`, each SM has one CTA, in which so many groups of `threads` take one number after another. ptxas
+    must then leave registers for them all.
     """
     if device.interprets:
         return interpret(kernel, inputs, outputs, programs, threads)
     is_in_place = isinstance(outputs[0], jax.Array)
+    groups, ctas = (residents, min(device.sm_count, pl.cdiv(programs, residents))) if residents else (1, programs)
 
     def body(inputs: PyTree, *refs: Ref) -> None:
         if uses_pdl:
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
-        kernel(Cta(threads, uses_pdl=uses_pdl), lax.axis_index("cta"), inputs, refs)
+        cta, number = Cta(threads, is_whole=groups == 1, uses_pdl=uses_pdl), lax.axis_index("cta")
+        if not residents:
+            return kernel(cta, number, inputs, refs)
+        first = number * groups + divide(lax.axis_index("warpgroup"), threads // THREADS)
+        return pl.loop(first, programs, step=ctas * groups)(lambda program: kernel(cta, program, inputs, refs))
 
     call = plgpu.kernel(
         body,
         out_type=() if is_in_place else tuple(outputs),
-        grid=(programs,),
+        grid=(ctas,),
         grid_names=("cta",),
-        num_threads=threads // THREADS,
+        num_threads=groups * threads // THREADS,
         thread_name="warpgroup",
         kernel_name=f"{PDL_PREFIX if uses_pdl else 'jaxq_'}{name}",
         compiler_params=_COMPILER_PARAMS,

@@ -6,7 +6,7 @@ from jaxq.formats.qarray import Operand
 from jaxq.gpu.mosaic import simt
 from jaxq.ops.matmul import reference
 from jaxq.ops.matmul.mosaic import adapted, clear, fp8
-from jaxq.ops.matmul.mosaic.packed import fused, gradient, ragged
+from jaxq.ops.matmul.mosaic.packed import fused, gradient
 from jaxq.ops.matmul.mosaic.packed import linear as packed
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.kernel import Kernel, Kernels
@@ -24,6 +24,5 @@ KERNELS: Kernels = {
     reference.linear: Kernel.chosen_by(_for_operands, takes_extent=True),
     reference.fused_linear: Kernel(fused.linear, fused.cannot_run, takes_extent=True),
     reference.transposed_linear: Kernel(gradient.transposed_linear, gradient.cannot_run, takes_extent=True),
-    reference.ragged_linear: Kernel(ragged.ragged_linear, ragged.cannot_run),
     **simt.on_any_card({reference.clear_rows: Kernel(clear.clear_rows)}),
 }

@@ -119,7 +119,7 @@ def _matmul(
                 if tile.m_blocks > 1:
                     sums = _promote_in_ptx(pipeline, turn, warpgroup)
                 else:
-                    sums = (_accumulate if fast_accum else _promote)(pipeline, turn, multiply)
+                    sums = (accumulate if fast_accum else _promote)(pipeline, turn, multiply)
             with jax.named_scope("epilogue"):
                 epilogue.store(sums, turn.work)
 
@@ -144,7 +144,7 @@ def _swizzled(width: int) -> tuple[plgpu.Transform, ...]:
     return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)
 
 
-def _accumulate(pipeline: Pipeline, turn: Turn, multiply: Multiply) -> jax.Array:
+def accumulate(pipeline: Pipeline, turn: Turn, multiply: Multiply) -> jax.Array:
     """Leaves the whole sum to the tensor cores, with one step always in flight."""
     first, stop = turn.steps
 

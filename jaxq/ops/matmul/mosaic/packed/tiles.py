@@ -40,9 +40,8 @@ def parts_of_k(product: Product) -> int:
 def choose(product: Product, device: Device, parts: int = 1) -> Tiling:
     (m, n, k), groups, height = product.sizes, product.groups, _height(product)
     if device.interprets:
-        return Tiling(
-            height if groups else WGMMA_M, K_BLOCK, 1, 2 * K_BLOCK if height <= K_BLOCK or not groups else K_BLOCK
-        )
+        is_deep = not groups or height < K_BLOCK or (height == K_BLOCK and product.w.values.dtype.itemsize == 1)
+        return Tiling(height if groups else WGMMA_M, K_BLOCK, 1, 2 * K_BLOCK if is_deep else K_BLOCK)
     # With groups, how many tiles there are is known only at run time. About this many experts are reached.
     experts = len(product.w.values) // product.batch
     likely = max(round(experts * (1 - (1 - 1 / experts) ** m)), pl.cdiv(m, height))
