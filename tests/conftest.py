@@ -6,6 +6,7 @@ import sys
 import hypothesis
 import jax
 import pytest
+from jax._src import compiler
 
 from jaxq import cli
 from tests.support import HAS_TRITON
@@ -32,10 +33,20 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _optimizations(request):
+def _optimizations(request, monkeypatch):
     """On a CPU, compiling is most of the time. Tests of rounding keep the optimizer, which could spoil it."""
     is_quick = request.node.get_closest_marker("unoptimized") is not None and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", is_quick)
+    if is_quick:
+        monkeypatch.setattr(compiler, "get_compile_options", _quick_options)
+
+
+def _quick_options(*args, env_options_overrides=None, _original=compiler.get_compile_options, **options):
+    """XLA_FLAGS would hold for every test of the process."""
+    flags = {"xla_cpu_parallel_codegen_split_count": 1}
+    if jax.__version_info__ < (0, 11):
+        flags["xla_cpu_use_fusion_emitters"] = False
+    return _original(*args, env_options_overrides=flags | (env_options_overrides or {}), **options)
 
 
 @pytest.hookimpl(wrapper=True)
