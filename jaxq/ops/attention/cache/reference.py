@@ -32,7 +32,7 @@ def round_tokens(x: jax.Array, format: Format | None, primitives: Primitives) ->
 def viewed(parts: Parts, format: Format | None) -> Operand:
     """In their own types."""
     if format is None:
-        return parts[0].view(BF16)
+        return parts[0] if parts[0].dtype == F32 else parts[0].view(BF16)
     codes, block_scales = parts[0].view(format.codes_dtype), parts[1].view(format.scale_dtype)
     return QArray(codes, block_scales, parts[2][..., 0] if format.two_level else None, format)
 
@@ -58,7 +58,10 @@ def append(
     def write(old: jax.Array, new: jax.Array) -> jax.Array:
         return old.at[sequence, :, places].set(new, mode="drop", wrap_negative_indices=False)
 
-    return jax.tree.map(write, (keys, values), (round_tokens(k, format, PORTABLE), round_tokens(v, format, PORTABLE)))
+    def stored(x: jax.Array) -> Parts:
+        return (PORTABLE.widen(x),) if keys[0].dtype == F32 else round_tokens(x, format, PORTABLE)
+
+    return jax.tree.map(write, (keys, values), (stored(k), stored(v)))
 
 
 def mean_key(k: jax.Array, counts: jax.Array | None) -> jax.Array:

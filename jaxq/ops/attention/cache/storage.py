@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.formats.dtypes import BF16, F32
-from jaxq.formats.format import Format, get_format
+from jaxq.formats.format import get_format
 from jaxq.formats.minifloat import narrow
 from jaxq.formats.qarray import Operand
 from jaxq.formats.typing import PyTree
@@ -26,7 +26,7 @@ from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.partitioning import Axes, over_shards
 
 TOKENS = "b_h_"  # The labels of what enters and leaves a cache.
-FORMATS = {"fp8": get_format("fp8_row"), "nvfp4": get_format("nvfp4"), None: None}
+FORMATS = {"fp8": get_format("fp8_row"), "nvfp4": get_format("nvfp4"), "f32": None, None: None}
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +39,7 @@ class KVCache:
         value_parts: The same for the values.
         lengths: int32 [batch]: how many tokens each sequence has been given. To forget the last ones, lower it with
             `dataclasses.replace`.
-        format: "fp8", "nvfp4", or None for bf16.
+        format: "fp8", "nvfp4", "f32", or None for bf16.
         centre: None, or f32 [batch, kv_heads, width], which is subtracted from keys before they are rounded.
     """
 
@@ -51,15 +51,15 @@ class KVCache:
 
     @classmethod
     def empty(cls, batch: int, capacity: int, kv_heads: int, width: int, format: str | None = "fp8") -> Self:
-        """With room for `capacity` tokens in each sequence. `format` is "fp8", "nvfp4", or None for bf16."""
+        """With room for `capacity` tokens in each sequence. `format` is "fp8", "nvfp4", "f32", or None for bf16."""
         for name, size in (("batch", batch), ("capacity", capacity), ("kv_heads", kv_heads), ("width", width)):
             if not isinstance(size, numbers.Integral) or size < 1:
                 raise ValueError(f"{name} is {size!r}, but must be a positive Python integer")
         if not isinstance(format, str | None) or format not in FORMATS:
-            raise ValueError(f"format is {format!r}; a cache takes 'fp8', 'nvfp4', or None for bf16")
+            raise ValueError(f"format is {format!r}; a cache takes 'fp8', 'nvfp4', 'f32', or None for bf16")
         if (own := FORMATS[format]) and width % (own.block[1] or 1):
             raise ValueError(f"width is {width}, but {format} has blocks of {own.block[1]}; pad the heads, or use fp8")
-        types = _types((int(batch), int(kv_heads), int(capacity), int(width)), own)
+        types = _types((int(batch), int(kv_heads), int(capacity), int(width)), format)
         keys, values = (tuple(jnp.zeros(each.shape, each.dtype) for each in types) for _ in range(2))
         return cls(keys, values, jnp.zeros(batch, np.int32), format)
 
@@ -140,7 +140,7 @@ def checked(cache: object) -> KVCache:
         raise TypeError(f"cache is a {type(cache).__name__}; pass a KVCache, from jaxq.KVCache.empty")
     if len(shape := cache.shape) != 4:
         raise ValueError(f"cache has shape {shape}, but must be [batch, kv_heads, capacity, width]; pass one layer's")
-    parts = ", ".join(map(_type_of, _types(shape, FORMATS[cache.format])))
+    parts = ", ".join(map(_type_of, _types(shape, cache.format)))
     centre = "" if cache.centre is None else f"float32{[*shape[:2], shape[3]]}"
     rules = {"key_parts": parts, "value_parts": parts, "lengths": f"int32[{shape[0]}]", "centre": centre}
     for name, rule in rules.items():
@@ -174,10 +174,10 @@ def _checked_keys(cache: KVCache, k: ArrayLike, counts: ArrayLike | None) -> tup
     return k, checked_counts("counts", counts, batch, tokens)
 
 
-def _types(shape: tuple[int, ...], format: Format | None) -> tuple[jax.ShapeDtypeStruct, ...]:
+def _types(shape: tuple[int, ...], name: str | None) -> tuple[jax.ShapeDtypeStruct, ...]:
     """Of the keys' parts."""
-    if format is None:
-        return (jax.ShapeDtypeStruct(shape, np.int16),)
+    if (format := FORMATS[name]) is None:
+        return (jax.ShapeDtypeStruct(shape, F32 if name else np.int16),)
     codes = jax.ShapeDtypeStruct((*shape[:-1], shape[-1] // format.codes_per_byte), np.uint8)
     block_scales = [jax.ShapeDtypeStruct(format.scales_shape(shape), np.uint8)] if format.two_level else []
     return codes, *block_scales, jax.ShapeDtypeStruct((*shape[:-1], 1), F32)
