@@ -24,6 +24,7 @@ from benchmarks import (
     checkpoint,
     convergence,
     decode,
+    decoder,
     experts,
     generate,
     matmul,
@@ -45,6 +46,7 @@ from benchmarks.measurement import Count, Curve, Row, ceilings
 SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
     "bridge": bridge.measure,
     "generate": generate.measure,
+    "decoder": decoder.measure,
     "padding": padding.measure,
     "lengths": waiting.measure_training,
     "calibration": waiting.measure_calibration,

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jaxq import calibration, plan, tile, training
+from jaxq import calibration, models, plan, tile, training
 from jaxq.checkpoint.conversion import plan_weights, quantize_weights
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.experts import load_experts
@@ -90,6 +90,7 @@ __all__ = [
     "markov_cache",
     "markov_logits",
     "merge_packed",
+    "models",
     "moe",
     "moe_combine",
     "moe_slots",
@@ -115,7 +116,7 @@ __all__ = [
     "unswizzle_scales",
 ]
 
-pickles.publish("jaxq", "jaxq.plan", "jaxq.training")
+pickles.publish("jaxq", "jaxq.models", "jaxq.plan", "jaxq.training")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -88,3 +88,15 @@ def jaxq_command(capsys, monkeypatch):
         return exit_info.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def compiles():
+    events = []
+
+    def listen(event, *_, **__):
+        events.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,4 +1,3 @@
-import jax
 import pytest
 import torch
 
@@ -24,15 +23,3 @@ def nan_as_padding(monkeypatch):
         return torch.constant_pad_nd(as_bytes(t), (0, (size - t.numel()) * t.itemsize), 0xFF)
 
     monkeypatch.setattr(executable, "_padded", padded)
-
-
-@pytest.fixture
-def compiles():
-    events = []
-
-    def listen(event, *_, **__):
-        events.extend([event] * ("backend_compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,76 @@
+"""`load`."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxq.checkpoint import reader
+from jaxq.checkpoint.conversion import quantize_weights
+from jaxq.checkpoint.errors import CheckpointError
+from jaxq.checkpoint.location import read_json_if_present
+from jaxq.checkpoint.reader import Checkpoint
+from jaxq.formats.dtypes import F32
+from jaxq.formats.format import Format, get_format
+from jaxq.models.assembly import Assembly
+from jaxq.models.config import Config
+from jaxq.models.decoder import Decoder
+from jaxq.plan import Formats
+from jaxq.runtime import arguments
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str] | Checkpoint,
+    *,
+    format: Formats | None = None,
+    dtype: DTypeLike | None = None,
+    act_format: str | Format | None = None,
+    skip: Iterable[str] | None = None,
+    attention_format: str | None = None,
+    mesh: Mesh | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+) -> Decoder:
+    """A Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or gpt-oss model, whose packed weights stay packed.
+
+    Raises `CheckpointError`, with its name, for a setting or a tensor that the decoder does not implement.
+
+    Args:
+        path_or_hub_id: As for `jaxq.load`, or its result.
+        format: Quantizes the weights that are wide, one at a time, as `jaxq.quantize_weights` does.
+        dtype: That of the activations and the wide weights: f32, f16 or bf16. By default the embedding's, but f32
+            on a CPU, which is several times slower in the others.
+        act_format: Quantizes each packed projection's input, with the checkpoint's static scales if it has any. By
+            default, that happens only if jaxq saved the model so.
+        skip: As for `jaxq.quantize_weights`.
+        attention_format: As `jaxq.attention` takes it, for calls without a cache. By default nothing is rounded.
+        mesh: Its last axis splits the heads, and the hidden values or the experts.
+        revision: As for `jaxq.load`.
+        token: As for `jaxq.load`.
+
+    Example:
+        >>> model = load("HuggingFaceTB/SmolLM2-135M-Instruct", format="nvfp4")
+        >>> logits = model([[1, 2, 3]])
+    """
+    checkpoint = path_or_hub_id
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = reader.load(checkpoint, revision=revision, token=token)
+    config = dataclasses.replace(config_of(checkpoint), attention_format=attention_format)
+    tensors = checkpoint if format is None else quantize_weights(checkpoint, format, skip=skip)
+    dtype = F32 if dtype is None and jax.default_backend() == "cpu" else dtype
+    dtype = None if dtype is None else arguments.dtype("dtype", np.dtype(dtype))
+    act_format = None if act_format is None else get_format(act_format)
+    return Assembly(config, checkpoint, tensors, dtype, act_format, mesh).decoder()
+
+
+def config_of(checkpoint: Checkpoint) -> Config:
+    """generation_config.json may name more end tokens, such as that of a chat's turn."""
+    ends = read_json_if_present(checkpoint.folder / "generation_config.json").get("eos_token_id")
+    try:
+        return Config.from_json(checkpoint.config | ({} if ends is None else {"eos_token_id": ends}))
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"the decoder cannot run {checkpoint.folder}: {error}") from error
