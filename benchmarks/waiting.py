@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_bridge
 from benchmarks.clock import seconds
@@ -15,12 +16,16 @@ NEW_LENGTH, CALIBRATION = "a training step at a new length", "calibrating a Llam
 
 
 def measure_training() -> Iterator[Row]:
-    """Of four layers. The peer is the next steps at that length."""
+    """Of four layers. The peer is the next steps at that length.
+
+    Attention is FlashAttention, since cuDNN's makes a plan for each new length, in bf16 too.
+    """
     model = torch_bridge.train_model(llama(layers=4).train(), "fp8")
 
     def step(length: int) -> None:
         ids = torch.randint(model.config.vocab_size, (1, length), device="cuda")
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            model(ids, labels=ids, use_cache=False).loss.backward()
 
     torch_bridge.warm_up(step, 1536, max_rows=1)  # The step itself compiles the one bucket that is needed here.
     step(1536)
