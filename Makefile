@@ -13,9 +13,10 @@ IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 -
 
 .PHONY: demo test test-slow test-sharded test-model test-manual test-install lint test-latest test-h100 test-memcheck bench
 
-demo: .venv/ready
-	.venv/bin/jaxq check
-	.venv/bin/jaxq eval $(MODEL) --formats fp8_row,mxfp6,nvfp4,int4_1x32,mxfp4
+demo: .venv-demo/ready
+	.venv-demo/bin/jaxq convert $(MODEL) build/demo --format nvfp4 --force
+	.venv-demo/bin/jaxq generate build/demo "Why is the sky blue? Answer in one sentence." --max-new-tokens 64
+	.venv-demo/bin/jaxq eval build/demo --reference $(MODEL) --tokens 1024
 
 test: .venv/ready
 	$(IN_PARALLEL) -m 'not network and not $(if $(CUDA),large,slow)' $(APART:%=--ignore=%)
@@ -68,6 +69,11 @@ bench: .venv/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q torch==2.13.0 -e '.[dev$(CUDA:%=,%)]'
+	touch $@
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q -e '.[text$(CUDA:%=,%)]'
 	touch $@
 
 .venv-latest/ready: pyproject.toml

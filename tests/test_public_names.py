@@ -22,6 +22,7 @@ COMMAND = "the jaxq command"
 PARTS = {
     "jaxq": "jax",
     "jaxq.calibration": "jax",
+    "jaxq.models": "jax",
     "jaxq.plan": "jax",
     "jaxq.tile": "jax",
     "jaxq.training": "jax",

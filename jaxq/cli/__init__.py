@@ -7,13 +7,14 @@ import jax
 import typer
 
 import jaxq
-from jaxq.cli import check, convert, evaluate, inspect
+from jaxq.cli import check, convert, evaluate, generate, inspect
 from jaxq.cli.console import UsageError, errors, printable
 
 app = typer.Typer(
     help="FP8 and FP4 for JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 app.command("check")(check.check)
+app.command("generate")(generate.generate)
 app.command("eval")(evaluate.evaluate)
 app.command("inspect")(inspect.inspect)
 app.command("convert")(convert.convert)

@@ -95,8 +95,6 @@ def calibrating() -> Iterator[None]:
     try:
         with notes():
             yield
-    except ModuleNotFoundError as error:
-        raise UsageError(f"a calibration needs {error.name}; install jaxq with its `models` extra") from error
     except RuntimeError as error:
         if type(error) is not RuntimeError:
             raise
@@ -118,3 +116,10 @@ def parse_format(name: str) -> jaxq.Format:
         return dataclasses.replace(format, name=name, rule=rule or format.rule)
     except ValueError as error:
         raise UsageError(str(error)) from error
+
+
+def parse_formats(text: str) -> dict[str, jaxq.Format | None]:
+    formats: dict[str, jaxq.Format | None] = {}
+    for pattern, _, name in (each.strip().rpartition("=") for each in text.split(",")):
+        formats.setdefault(pattern or "*", None if name == "none" else parse_format(name))
+    return formats

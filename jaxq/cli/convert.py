@@ -12,9 +12,12 @@ import jaxq
 from jaxq.checkpoint.converter import Conversion, Summary
 from jaxq.checkpoint.dialects import WRITERS
 from jaxq.checkpoint.location import resolve
-from jaxq.cli.console import UsageError, calibrating, notes, output, parse_format, printable, progress_bar, table
+from jaxq.cli import language_model
+from jaxq.cli.calibration import Fitted, batches_for, within_budget
+from jaxq.cli.console import UsageError, calibrating, notes, output, parse_formats, printable, progress_bar, table
 from jaxq.cli.options import AsJson, Calibration, Method, Revision, Seed, Token
 from jaxq.cli.text import read_text
+from jaxq.models.calibration import by_search
 from jaxq.plan import Weight
 from jaxq.plan.decisions import size
 from jaxq.plan.patterns import family
@@ -52,7 +55,7 @@ def convert(
     seed: Seed = 0,
 ) -> None:
     """Write a checkpoint in another format, with its config and tokenizer."""
-    formats = None if format == "bf16" else _parse_formats(format)
+    formats = None if format == "bf16" else parse_formats(format)
     if dialect not in WRITERS:
         raise UsageError(f"unknown dialect {dialect!r}; use one of: {', '.join(WRITERS)}")
     for each in filter(None, (formats or {}).values()):
@@ -78,7 +81,7 @@ def convert(
         checkpoint = jaxq.load(source, revision=revision, token=token)
         conversion = Conversion(checkpoint, formats, skip or [], activations, _survey)
         if method == "search":
-            conversion.quantizer = lambda _names, w, own, scale: jaxq.calibration.fit(w, own, scale=scale)
+            conversion.quantizer = by_search
         if bits is not None or (method == "gptq" and not dry_run):
             with calibrating():
                 _calibrate(conversion, checkpoint, text, seed, bits, method == "gptq" and not dry_run)
@@ -106,14 +109,13 @@ def _calibrate(
         raise UsageError("a quantized source cannot be calibrated; use its original, or convert it to bf16 first")
     if bits is not None:
         jaxq.calibration.spend_bits(conversion.plan, {}, bits)  # To refuse it before minutes of work.
-    from jaxq.cli import calibration, language_model  # They need torch.
-
-    model = language_model.load(checkpoint)
-    batches = calibration.batches_for(checkpoint, model, text, seed)
+    [model] = language_model.load(checkpoint)
+    batches = batches_for(checkpoint, model, text, seed)
     if bits is not None:
-        conversion.plan = calibration.within_budget(conversion.plan, model, batches, bits)
+        conversion.plan = within_budget(conversion.plan, model, batches, bits)
     if fits:
-        fitted = calibration.Fitted.of(conversion.plan, model, batches, is_static := conversion.activations == "static")
+        is_static = conversion.activations == "static"
+        fitted = Fitted(model.fitted(conversion.plan, batches, is_static))
         conversion.quantizer = fitted.weight
         conversion.input_scales = fitted.input_scales(conversion.plan) if is_static else {}
 
@@ -156,13 +158,6 @@ def _print_summary(summary: Summary, destination: Path, format: str) -> None:
         output.print("", wide)
     for objection in summary.objections:
         output.print(printable(f"Note: {objection}."), soft_wrap=True)
-
-
-def _parse_formats(text: str) -> dict[str, jaxq.Format | None]:
-    formats: dict[str, jaxq.Format | None] = {}
-    for pattern, _, name in (each.strip().rpartition("=") for each in text.split(",")):
-        formats.setdefault(pattern or "*", None if name == "none" else parse_format(name))
-    return formats
 
 
 def _survey(checkpoint: jaxq.Checkpoint, weights: list[Weight]) -> tuple[list[Weight], list[str]]:

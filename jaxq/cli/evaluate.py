@@ -6,17 +6,18 @@ import itertools
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import numpy as np
 import typer
 
 import jaxq
+from jaxq.cli import language_model, quality
+from jaxq.cli.calibration import batches_for
 from jaxq.cli.console import UsageError, calibrating, output, parse_format, progress_bar, table
 from jaxq.cli.options import AsJson, Calibration, Method, Revision, Seed, Token
 from jaxq.cli.text import read_text
-
-if TYPE_CHECKING:
-    from jaxq.cli.quality import Quality
+from jaxq.cli.tokenizer import Tokenizer
 
 _ROTATED = "rotated_w4a4"
 _NO_DATA = {"nearest": None, "search": "search"}
@@ -68,12 +69,6 @@ def evaluate(
     )
     if (calibration_text := read_text(calibration) if calibration else None) == sample:
         raise UsageError("the text to calibrate on is the one that is measured, which would flatter it; use another")
-    try:
-        from jaxq.cli import language_model, quality
-        from jaxq.cli.calibration import batches_for
-    except ModuleNotFoundError as error:
-        raise UsageError(f"eval needs {error.name}; install jaxq with its `models` extra") from error
-
     checkpoints = [
         jaxq.load(name, revision=own, token=token)
         for name, own in ((reference, reference_revision), (model, revision))
@@ -88,9 +83,12 @@ def evaluate(
                 f"{model} is measured as it is stored; {option} is for an unquantized model, without --reference"
             )
         chosen = {}
-    first = quality.as_stored(checkpoints[0], language_model.load(checkpoints[0]))
-    stored = [quality.as_stored(each, language_model.load(each), "unquantized") for each in checkpoints[1:]]
-    windows = language_model.windows(checkpoints[0], first.model, sample, tokens, window)
+    models = language_model.load(*checkpoints)
+    first = quality.as_stored(checkpoints[0], models[0])
+    stored = [quality.as_stored(checkpoints[1], each, "unquantized") for each in models[1:]]
+    ids = Tokenizer(checkpoints[0]).encode(sample, least=2)[:tokens]
+    window = min(window, first.model.context or window)
+    windows = [np.array(ids[start : start + window]) for start in range(0, len(ids) - 1, window)]
     with calibrating():
         fit = batches_for(checkpoints[0], first.model, calibration_text, seed) if method == "gptq" else _NO_DATA[method]
     measured = stored[0] if stored else first
@@ -100,12 +98,12 @@ def evaluate(
     with calibrating(), progress_bar("Evaluating", passes) as advance:
         others = stored or (quality.in_format(checkpoints[0], first.model, *each, fit) for each in chosen.items())
         results = quality.measure(first, itertools.chain(others, changed), windows, advance)
-    count = sum(each.numel() for each in windows)
+    count = sum(each.size for each in windows)
     if as_json:
         rows = [dataclasses.asdict(result, dict_factory=_finite_or_null) for result in results]
         print(json.dumps({"model": model, "tokens": count, "results": rows}, indent=2))
     else:
-        output.print(f"{model}: {count} tokens on {first.model.device.type}, computed in f32\n")
+        output.print(f"{model}: {count} tokens on {first.model.device}, computed in f32\n")
         _print_tables(results)
 
 
@@ -146,7 +144,7 @@ def _finite_or_null(fields: list[tuple[str, object]]) -> dict[str, object]:
     return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}
 
 
-def _print_tables(results: list["Quality"]) -> None:
+def _print_tables(results: list[quality.Quality]) -> None:
     summary = table(["format"], ["size, MB", "perplexity", "KL", "top-1", "weight SQNR, dB"])
     layers = table(["format", "worst layers"], ["KL", "SQNR, dB"])
     for each in results:

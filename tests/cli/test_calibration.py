@@ -1,7 +1,6 @@
 """`--method`, `--bits` and `--activations static`."""
 
 import json
-import types
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import transformers
 import jaxq
 import torch_bridge
 from jaxq.cli import calibration, language_model
+from jaxq.cli.language_model import in_torch
 from tests.bridge.architectures import tiny
 from tests.support import on_a_gpu_but
 
@@ -98,13 +98,17 @@ def test_bad_options_write_nothing(options, message, jaxq_command, tmp_path):
     assert (status, message in errors, (tmp_path / "out").exists()) == (2, True, False), errors
 
 
+def on_the_cpu(checkpoint):
+    return in_torch.TorchModel(torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device="cpu"))
+
+
 def test_a_model_that_is_too_large_for_the_gpu_is_fitted_layer_by_layer(jaxq_command, tmp_path, monkeypatch):
     source, options = saved("llama", tmp_path / "source"), ("--format", "nvfp4", "--method", "gptq")
-    load, device = language_model.load, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    monkeypatch.setattr(language_model, "load", lambda checkpoint: load(checkpoint).cpu())
-    monkeypatch.setattr(calibration, "language_model", types.SimpleNamespace(fastest_device=lambda: "cpu"))
+    device = in_torch.fastest_device()
+    monkeypatch.setattr(language_model, "load", lambda checkpoint: [on_the_cpu(checkpoint)])
+    monkeypatch.setattr(in_torch, "fastest_device", lambda: "cpu")
     assert jaxq_command("convert", source, tmp_path / "whole", *options)[0] == 0
-    calibration.language_model.fastest_device = lambda: device
+    monkeypatch.setattr(in_torch, "fastest_device", lambda: torch.device(device))  # Unlike any name, even on a CPU.
     status, _, errors = jaxq_command("convert", source, tmp_path / "offloaded", *options)
     assert (status, "not the language model's" in errors) == (0, False)
     assert 0.9 < distance("llama", tmp_path / "offloaded") / distance("llama", tmp_path / "whole") < 1.1

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from tests import oracle
+from tests.models.families import saved_with_tokenizer
 from tests.oracle import F32
 from tests.support import ROOT, assert_product, assert_same_bits, exact_product, normal
 
@@ -123,10 +124,26 @@ def test_an_import_names_the_extra_that_it_needs(program, extra, without_extras)
     assert extra in without_extras.error_of(program)
 
 
-@pytest.mark.parametrize(("name", "missing"), [("without_extras", "torch"), ("from_git_with_torch", "transformers")])
-def test_eval_names_its_extra(name, missing, request):
-    errors = request.getfixturevalue(name).jaxq("eval", ".", status=2).stderr
-    assert errors == f"error: eval needs {missing}; install jaxq with its `models` extra\n"
+def test_the_commands_name_their_extras(without_extras, tmp_path):
+    assert "its `text` extra" in without_extras.jaxq("generate", saved_with_tokenizer(tmp_path), "hi", status=2).stderr
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    errors = without_extras.jaxq("eval", tmp_path, status=2).stderr
+    assert errors.endswith("needs torch; install jaxq with its `models` extra\n")
+
+
+def test_the_decoder_generates_evaluates_and_calibrates_without_torch(wheel, tmp_path_factory):
+    environment = Environment.with_packages(tmp_path_factory.mktemp("with_text"), f"{wheel}[text]")
+    assert environment.error_of("import torch").endswith("No module named 'torch'")
+    model = saved_with_tokenizer(environment.folder / "model")
+    environment.jaxq("convert", model, "packed", "--format", "fp8_row", "--method", "gptq")
+    assert (
+        len(json.loads(environment.jaxq("generate", "packed", "hi", "--max-new-tokens=3", "--json").stdout)["tokens"])
+        == 3
+    )
+    _, packed = json.loads(environment.jaxq("eval", "packed", "--reference", model, "--tokens=64", "--json").stdout)[
+        "results"
+    ]
+    assert 0 < packed["kl"] < 0.05
 
 
 def test_the_bridge_needs_transformers_only_for_load_model(from_git_with_torch):
