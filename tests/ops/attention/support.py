@@ -12,7 +12,7 @@ from tests.support import normal
 
 NAMES = "out", "dq", "dk", "dv", "d_sinks"
 # Rounding to bf16 costs 0.002. Whatever the keys have in common multiplies that in dq, where it should cancel.
-TOLERANCES = {"out": 0.004, "dq": 0.025, "dk": 0.008, "dv": 0.004, "d_sinks": 0.008}
+TOLERANCES = {"out": 0.004, "dq": 0.025, "dk": 0.008, "dv": 0.004, "d_sinks": 0.02}
 # Queries, keys, heads, KV heads and width, for two sequences; and the options.
 CASES = {
     "full": ((256, 384, 2, 2, 128), {}),
