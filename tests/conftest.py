@@ -35,14 +35,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _optimizations(request, monkeypatch):
     """On a CPU, compiling is most of the time. Tests of rounding keep the optimizer, which could spoil it."""
-    is_quick = request.node.get_closest_marker("unoptimized") is not None and jax.default_backend() == "cpu"
+    marker = request.node.get_closest_marker("unoptimized")
+    is_quick = marker is not None and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", is_quick)
-    if is_quick:
+    if is_quick and marker.kwargs.get("old_emitters", True):
         monkeypatch.setattr(compiler, "get_compile_options", _quick_options)
 
 
 def _quick_options(*args, env_options_overrides=None, _original=compiler.get_compile_options, **options):
-    """XLA_FLAGS would hold for every test of the process."""
+    """XLA's old emitters take a third less time, but minutes for a rare fusion. XLA_FLAGS would hold for every test."""
     flags = {"xla_cpu_parallel_codegen_split_count": 1}
     if jax.__version_info__ < (0, 11):
         flags["xla_cpu_use_fusion_emitters"] = False

@@ -56,6 +56,7 @@ def test_what_stored_codes_depend_on_stays_the_same():
 @every_backend
 @pytest.mark.parametrize(("width", "dtype"), [(2048, BF16), (2880, F32), (1536, F16)])
 @pytest.mark.slow
+@pytest.mark.unoptimized(old_emitters=False)
 def test_gaussian_rows_come_back_with_the_codebooks_error(width, dtype, backend):
     w = normal((2**18 // width, width), dtype)
     q = jaxq.quantize_rotated(w, jaxq.Rotation.from_seed(width, seed=3), backend=backend)
