@@ -23,7 +23,7 @@ def generate(
     model: Annotated[str, typer.Argument(help="A language model: its name on the Hub, or a folder.")],
     prompt: Annotated[str, typer.Argument(help="What to say to it.")],
     format: Annotated[str | None, typer.Option(help="Quantize the weights while loading, as `convert` would.")] = None,
-    activations: Annotated[
+    act_format: Annotated[
         str | None, typer.Option(help="A format for each packed layer's input, such as fp8_row.")
     ] = None,
     cache: Annotated[Literal["fp8", "nvfp4"] | None, typer.Option(help="A format for the KV cache.")] = None,
@@ -46,18 +46,19 @@ def generate(
 ) -> None:
     """Stream a model's reply, and report its speed and memory."""
     formats = None if format is None else parse_formats(format)
-    act_format = None if activations is None else parse_format(activations)
-    tokenizer = Tokenizer(checkpoint := jaxq.load(model, revision=revision, token=token))
+    activations = None if act_format is None else parse_format(act_format)
+    checkpoint = jaxq.load(model, revision=revision, token=token)
+    context, tokenizer = config_of(checkpoint).context, Tokenizer(checkpoint)
     ids = tokenizer.prompt(prompt, system, chat=chat)
     capacity = capacity_for(len(ids) + max_new_tokens)
-    if len(ids) + max_new_tokens > (context := config_of(checkpoint).context):
+    if len(ids) + max_new_tokens > context:
         raise UsageError(
             f"the prompt has {len(ids)} tokens and --max-new-tokens is {max_new_tokens}, "
             f"but the model's context is {context}; shorten one of them"
         )
     try:
         with errors.status("Loading and compiling"):
-            decoder = jaxq.models.load(checkpoint, format=formats, act_format=act_format, dtype=dtype)
+            decoder = jaxq.models.load(checkpoint, format=formats, act_format=activations, dtype=dtype)
             options = Options(top_k=top_k, top_p=top_p, key=seed, cache_format=cache, capacity=capacity)
             jaxq.models.generate(decoder, [ids[:1]], 1, temperature=temperature, **options)  # It compiles.
             columns = jaxq.models.stream(decoder, [ids], max_new_tokens, temperature=temperature, **options)

@@ -14,6 +14,8 @@ class Tokenizer:
         except ModuleNotFoundError as error:
             raise UsageError("a tokenizer needs transformers; install jaxq with its `text` extra") from error
         self._folder = checkpoint.folder
+        if not any(any(self._folder.glob(each)) for each in ("*token*", "vocab*", "*.model", "tekken.json")):
+            raise UsageError(f"{self._folder} has no tokenizer; copy tokenizer.json and its config from the original")
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # Each kind of tokenizer has errors of its own.

@@ -109,7 +109,13 @@ class Assembly:
             experts = load_experts(self.checkpoint, module, variant=self.config.variant)
             self._unread = {name: None for name in self._unread if name not in names}
         else:
-            experts = self._experts(module, count, self._parted(names))
+            try:
+                experts = self._experts(module, count, self._parted(names))
+            except CheckpointError:
+                raise
+            except ValueError as error:
+                cure = "give all its gate and up matrices one format, and its down matrices one"
+                raise CheckpointError(f"{self.checkpoint.folder}: in {module}, {error}; {cure}") from error
         if len(experts) != count:
             raise CheckpointError(
                 f"{self.checkpoint.folder}: {module} has {len(experts)} experts, but its router {count}"

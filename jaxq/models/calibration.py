@@ -88,7 +88,7 @@ def _input_of(config: Config, name: str, layer: Layer, x: jax.Array) -> jax.Arra
         seen.append(rows)
         return jnp.zeros(())
 
-    layer.with_modules({name: dataclasses.replace(layer.modules()[name], adapter=Partial(record))})(
+    layer.with_modules({name: dataclasses.replace(layer.modules()[name], adapters=(Partial(record),))})(
         config, x, config.rope.from_start(x)
     )
     return seen[0].reshape(-1, seen[0].shape[-1])

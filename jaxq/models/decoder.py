@@ -75,6 +75,8 @@ class Decoder:
         return x, extended
 
     def embed(self, tokens: ArrayLike) -> jax.Array:
+        if isinstance(tokens, list | tuple) and len(set(map(np.shape, tokens))) > 1:
+            raise ValueError("the sequences in tokens have different lengths; pad them at their ends")
         tokens = np.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
         ids = arguments.integers("tokens", tokens, 0, len(self.embedding) - 1)
         if ids.ndim != 2 or not ids.size:
@@ -114,14 +116,17 @@ class Decoder:
     def with_adapters(self, adapters: Mapping[str, Adapter]) -> Self:
         """The model in which `adapters[name](x)` is added to the result of each of those `modules`.
 
-        An adapter must be a pytree, such as a `jax.tree_util.Partial`.
+        The arrays of an adapter that is a pytree, such as a `jax.tree_util.Partial`, become leaves of the model.
         """
         modules = self.modules()
         if unknown := [name for name in adapters if name not in modules]:
             raise ValueError(f"the model has no module {unknown[0]!r}; `model.modules()` lists them")
-        return self.with_modules(
-            {name: dataclasses.replace(modules[name], adapter=each) for name, each in adapters.items()}
-        )
+
+        def adapted(module: Linear | Mixture, adapter: Adapter) -> Linear | Mixture:
+            adapter = jax.tree_util.Partial(adapter) if jax.tree_util.all_leaves([adapter]) else adapter
+            return dataclasses.replace(module, adapters=(*module.adapters, adapter))
+
+        return self.with_modules({name: adapted(modules[name], each) for name, each in adapters.items()})
 
     def with_modules(self, modules: Mapping[str, Linear | Mixture]) -> Self:
         def replaced(number: int, layer: Layer) -> Layer:

@@ -6,7 +6,8 @@ chunk at a time, and the other loops over new tokens.
 
 import functools
 import numbers
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypedDict, Unpack
 
 import jax
@@ -33,7 +34,7 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     key: jax.Array | int
-    end_tokens: Sequence[int] | None
+    end_tokens: Collection[int] | None
     cache_format: str | None
     capacity: int | None
     chunk: int | None
@@ -112,12 +113,17 @@ def _start(
     top_k: int | None = None,
     top_p: float | None = None,
     key: jax.Array | int = 0,
-    end_tokens: Sequence[int] | None = None,
+    end_tokens: Collection[int] | None = None,
     cache_format: str | None = None,
     capacity: int | None = None,
     chunk: int | None = None,
+    **unknown: object,
 ) -> tuple[_State, _Settings]:
     """Reads the prompts, and samples each one's first token."""
+    if unknown:
+        raise TypeError(
+            f"there is no option {next(iter(unknown))!r}; use: temperature, {', '.join(Options.__annotations__)}"
+        )
     if not isinstance(model, Decoder):
         raise TypeError(f"model is a {type(model).__name__}; pass the result of jaxq.models.load")
     prompts = _checked_prompts(tokens, len(model.embedding))
@@ -127,12 +133,12 @@ def _start(
     if _count("capacity", capacity, 1) < needed:
         raise ValueError(f"capacity is {capacity}, but the longest prompt and its reply may have {needed} tokens")
     if chunk is None:
-        chunk = max(_CHUNK_ROWS.get(next(iter(model.norm.devices())).platform, 0) // batch, _SHORTEST_CHUNK)
-    settings = _Settings(
-        Sampler.of(temperature, top_k, top_p),
-        key if isinstance(key, jax.Array) else jax.random.key(key),
-        np.array(model.config.end_tokens if end_tokens is None else end_tokens, np.int32).reshape(-1),
-    )
+        chunk = max(_CHUNK_ROWS.get(jax.default_backend(), 0) // batch, _SHORTEST_CHUNK)
+    if needed > model.config.context:
+        warnings.warn(
+            f"a reply may reach {needed} tokens, beyond the model's context of {model.config.context}", stacklevel=3
+        )
+    settings = _Settings(Sampler.of(temperature, top_k, top_p), _key(key), _end_tokens(model, end_tokens))
     padded = np.zeros((batch, round_up(int(lengths.max()), _count("chunk", chunk, 1))), np.int32)
     for row, prompt in zip(padded, prompts, strict=True):
         row[: len(prompt)] = prompt
@@ -186,6 +192,21 @@ def _checked_prompts(tokens: Prompts, vocabulary: int) -> list[np.ndarray]:
                 else f"prompt {number} has tokens from {prompt.min()} to {prompt.max()}, outside 0 to {vocabulary - 1}"
             )
     return prompts
+
+
+def _key(key: jax.Array | int) -> jax.Array:
+    if isinstance(key, jax.Array) and (key.ndim or not jnp.issubdtype(key.dtype, np.integer)):
+        return key
+    return jax.random.key(_count("key", key.item() if isinstance(key, jax.Array) else key, 0))
+
+
+def _end_tokens(model: Decoder, given: Collection[int] | None) -> np.ndarray:
+    if given is None:
+        return np.array(model.config.end_tokens, np.int32)
+    tokens = list(given) if isinstance(given, Collection) else [given]
+    if any(np.asarray(each).dtype.kind not in "iu" or not 0 <= each < len(model.embedding) for each in tokens):
+        raise ValueError(f"end_tokens is {given!r}, but must hold integers from 0 to {len(model.embedding) - 1}")
+    return np.array(tokens, np.int32)
 
 
 def _count(name: str, value: object, least: int) -> int:

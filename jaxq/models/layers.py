@@ -38,10 +38,10 @@ class Linear:
     bias: jax.Array | None = None
     act_format: Format | None = dataclasses.field(default=None, metadata=_STATIC)
     act_scale: jax.Array | None = None
-    adapter: Adapter | None = None
+    adapters: tuple[Adapter, ...] = ()
 
     def __call__(self, x: jax.Array, residual: jax.Array | None = None, dtype: np.dtype | None = None) -> jax.Array:
-        return _adapted(self.product(x, residual, dtype), self.adapter, x)
+        return _adapted(self.product(x, residual, dtype), self.adapters, x)
 
     def product(self, x: jax.Array, residual: jax.Array | None, dtype: np.dtype | None) -> jax.Array:
         return linear(
@@ -102,7 +102,7 @@ class Mlp:
 
     def __call__(self, _config: Config, x: jax.Array, residual: jax.Array) -> jax.Array:
         first, *others = self.gate_up
-        if others or first.adapter:
+        if others or first.adapters:
             gate, up = (first(x), others[0](x)) if others else jnp.split(first(x), 2, -1)
             hidden = (jax.nn.silu(gate.astype(np.float32)) * up.astype(np.float32)).astype(x.dtype)
         else:
@@ -115,7 +115,7 @@ class Mlp:
 class Mixture:
     router: Linear
     experts: Experts
-    adapter: Adapter | None = None
+    adapters: tuple[Adapter, ...] = ()
     name: str = dataclasses.field(default="mlp.experts", metadata=_STATIC)
 
     def route(self, config: Config, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -125,7 +125,7 @@ class Mixture:
         return ids, jnp.exp(best - jax.nn.logsumexp(best if config.renormalizes else logits, -1, keepdims=True))
 
     def __call__(self, config: Config, x: jax.Array, residual: jax.Array) -> jax.Array:
-        return residual + _adapted(moe(x, self.experts, *self.route(config, x)), self.adapter, x)
+        return residual + _adapted(moe(x, self.experts, *self.route(config, x)), self.adapters, x)
 
 
 @jax.tree_util.register_dataclass
@@ -164,5 +164,9 @@ def _is_module(node: object) -> bool:
     return isinstance(node, Linear | Mixture)
 
 
-def _adapted(y: jax.Array, adapter: Adapter | None, x: jax.Array) -> jax.Array:
-    return y if adapter is None else y + adapter(x).astype(y.dtype)
+def _adapted(y: jax.Array, adapters: tuple[Adapter, ...], x: jax.Array) -> jax.Array:
+    for adapter in adapters:
+        if (change := adapter(x)).shape not in ((), y.shape):
+            raise ValueError(f"an adapter gives shape {change.shape}, but its module's result has {y.shape}")
+        y += change.astype(y.dtype)
+    return y

@@ -1,6 +1,7 @@
 """`load`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable
 
@@ -19,6 +20,7 @@ from jaxq.formats.format import Format, get_format
 from jaxq.models.assembly import Assembly
 from jaxq.models.config import Config
 from jaxq.models.decoder import Decoder
+from jaxq.ops.attention import attention
 from jaxq.plan import Formats
 from jaxq.runtime import arguments
 
@@ -56,9 +58,17 @@ def load(
         >>> model = load("HuggingFaceTB/SmolLM2-135M-Instruct", format="nvfp4")
         >>> logits = model([[1, 2, 3]])
     """
+    if skip is not None and format is None:
+        raise ValueError("skip lists what a format leaves wide; pass format too")
+    if not isinstance(mesh, Mesh | None):
+        raise TypeError(f"mesh is a {type(mesh).__name__}; pass a jax.sharding.Mesh")
+    head = jax.ShapeDtypeStruct((1, 1, 64), F32)
+    jax.eval_shape(functools.partial(attention, format=attention_format), head, head, head)  # It checks the format.
     checkpoint = path_or_hub_id
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = reader.load(checkpoint, revision=revision, token=token)
+    if act_format is not None and format is None and not checkpoint.formats:
+        raise ValueError("only a packed layer rounds its input, and this model has none; give its weights a format too")
     config = dataclasses.replace(config_of(checkpoint), attention_format=attention_format)
     tensors = checkpoint if format is None else quantize_weights(checkpoint, format, skip=skip)
     dtype = F32 if dtype is None and jax.default_backend() == "cpu" else dtype

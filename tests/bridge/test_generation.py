@@ -98,3 +98,14 @@ def test_what_it_cannot_compute_is_refused():
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_with_its_own_attention_is_refused(family):
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=8, hidden_size=32, num_attention_heads=2, num_hidden_layers=1
+    )
+    with pytest.raises((AttributeError, RuntimeError), match="computes its attention by itself"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="jaxq")(
+            torch.ones(1, 3, dtype=torch.long)
+        )

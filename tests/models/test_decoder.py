@@ -90,7 +90,8 @@ def test_adapters_have_gradients(tmp_path):
     model = jaxq.models.load(tmp_path)
 
     def loss(delta):
-        return model.with_adapters({name: jax.tree_util.Partial(lambda w, x: x @ w.T, delta)})(TOKENS).var()
+        adapted = model.with_adapters({name: jax.tree_util.Partial(lambda w, x: x @ w.T, delta)})
+        return adapted.with_adapters({name: lambda _: jnp.zeros(())})(TOKENS).var()  # The first one stays.
 
     peer(pytest.importorskip("torch").tensor(TOKENS)).logits.var(correction=0).backward()
     assert_close(jax.jit(jax.grad(loss))(jnp.zeros((64, 128))), peer.get_submodule(name).weight.grad.numpy(), 1e-2)
@@ -117,3 +118,13 @@ def test_what_is_not_implemented_is_refused_by_name(change, message, tmp_path):
     (path := tmp_path / "config.json").write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(jaxq.CheckpointError, match=message):
         jaxq.models.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"act_format": "fp8"}, "has none"), ({"skip": ["mlp"]}, "pass format"), ({"attention_format": "fp6"}, "fp6")],
+)
+def test_an_option_that_would_do_nothing_is_refused(options, message, tmp_path):
+    saved(tmp_path, "llama")
+    with pytest.raises(ValueError, match=message):
+        jaxq.models.load(tmp_path, **options)

@@ -70,6 +70,8 @@ def test_tokens_are_drawn_with_their_probabilities(settings, shares):
         ([[1]], {"temperature": -1}, "temperature is -1"),
         ([[1]], {"top_p": 0}, "top_p is 0"),
         ([[1]], {"cache_format": "int8"}, "a cache takes"),
+        ([[1]], {"end_tokens": [96]}, "end_tokens is"),
+        ([[1]], {"key": None}, "key is None"),
     ],
 )
 def test_bad_calls(models, tokens, options, message):

@@ -1,13 +1,14 @@
 """What a transformers model's mask means, in `jaxq.attention`'s terms: a window, and a length for each sequence."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
 OTHER_IMPLEMENTATION = "load the model with attn_implementation='sdpa' or 'eager'"
+_OWN_ATTENTION = f"this model computes its attention by itself, so jaxq cannot replace it; {OTHER_IMPLEMENTATION}"
 
 
 class Packing(NamedTuple):
@@ -45,6 +46,12 @@ class Mask(NamedTuple):
     queries: Packing | None = None
     keys: Packing | None = None
     ndim: int = 4
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_OWN_ATTENTION} (it asks the mask for {name!r})")
+
+    def __radd__(self, _scores: Tensor) -> NoReturn:
+        raise RuntimeError(_OWN_ATTENTION)
 
 
 @torch.compiler.disable
