@@ -66,7 +66,7 @@ def test_bad_calls():
     begun = dataclasses.replace(cache, lengths=np.int32([0, 2]))
     for call, message in [
         (lambda: jaxq.KVCache.empty(1, 0, 1, 16), "capacity is 0"),
-        (lambda: jaxq.KVCache.empty(1, 4, 1, 16, "mxfp4"), "'fp8', 'nvfp4', or None"),
+        (lambda: jaxq.KVCache.empty(1, 4, 1, 16, "mxfp4"), "a cache takes 'fp8', 'nvfp4'"),
         (lambda: jaxq.KVCache.empty(1, 4, 1, 24, "nvfp4"), "blocks of 16"),
         (lambda: begun.append(k, k), "sequence 1 would have 5 tokens, but the cache's capacity is 4"),
         (lambda: jax.jit(jaxq.KVCache.append)(cache, *tokens((2, 2, 5, 1, 16))), "k has 5 tokens"),
