@@ -170,7 +170,9 @@ def _plan(
             "a lone layer needs an nn.Sequential, and a packed one cannot be converted again"
         )
     if wide := [step for step in plan.values() if step.weight.obstacle and jaxq.plan.stack_of(step.weight.name)]:
-        logging.getLogger("jaxq").warning("%s and the like stay wide: %s", wide[0].weight.name, wide[0].reason)
+        logging.getLogger("jaxq").warning(
+            "%s and the like are left as they are: %s", wide[0].weight.name, wide[0].reason
+        )
     if not plan.formats:  # All that it holds is a head, say, so that must be what is meant.
         return widest, {}
     return plan, {plan[name].weight.module: each for name, each in widest.formats.items() if not plan[name].format}
@@ -186,7 +188,7 @@ def _train_experts(model: nn.Module, plan: jaxq.plan.Plan, recipe: jaxq.training
     counts = collections.Counter(name.rpartition(".")[0] for name in plan.formats if plan[name].weight.stacking)
     if halves := [name for name, count in counts.items() if count < len(stacks.STACKS)]:
         reason = "one of their projections is skipped, and all of them have one recipe"
-        logging.getLogger("jaxq").warning("%s and the like stay wide: %s", halves[0], reason)
+        logging.getLogger("jaxq").warning("%s and the like are left as they are: %s", halves[0], reason)
     for name in counts.keys() - halves:
         training_experts.train_experts(model.get_submodule(name), recipe, stacks.top_k_of(model, name))
 

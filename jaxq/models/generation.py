@@ -25,7 +25,7 @@ Prompts = ArrayLike | Sequence[ArrayLike | Sequence[int]]
 _LEAST_CAPACITY = 2048
 _CHUNK_ROWS = {"cpu": 64, "gpu": 1024}  # A GPU needs many rows to be busy, and a CPU pays for each one of padding.
 _SHORTEST_CHUNK = 64
-_BURST = 8  # Tokens between a stream's returns to the host. A CPU decodes packed weights once for each burst.
+_BURSTS = 8, 32  # A stream's first and longest runs on the device. A CPU decodes packed weights anew for each.
 
 
 class Options(TypedDict, total=False):
@@ -90,10 +90,13 @@ def stream(
     state, settings = _start(model, tokens, max_new_tokens, temperature, **options)
 
     def columns(state: _State) -> Iterator[np.ndarray]:
-        for start in range(0, max_new_tokens, _BURST):
-            state = _decode(model, settings, state, np.int32(min(start + _BURST, max_new_tokens)))
+        start = 0
+        while start < max_new_tokens:
+            stop = min(start + int(np.clip(start, *_BURSTS)), max_new_tokens)
+            state = _decode(model, settings, state, np.int32(stop))
             burst = np.array(state.reply)[:, start : int(state.length)].T
             yield from burst
+            start = stop
             if np.isin(burst[-1], settings.end_tokens).all():
                 return
 

@@ -15,6 +15,7 @@ from tests.bridge.architectures import TOKENS, outputs, tiny
 from tests.bridge.support import assert_same, randn
 from torch_bridge import TrainingExperts
 from torch_bridge.runtime import plans
+from torch_bridge.runtime.cache import Cache
 
 pytestmark = pytest.mark.unoptimized
 
@@ -130,7 +131,7 @@ def test_a_state_from_the_first_release_loads_whole():
 )
 def test_experts_that_stay_wide_say_why(name, recipe, skip, reason, caplog):
     assert not isinstance(experts_of(torch_bridge.train_model(tiny(name), recipe, skip=skip)), TrainingExperts)
-    assert [reason in each for each in caplog.messages] == ([True] if reason else [])
+    assert [reason in each.message for each in caplog.records if each.name == "jaxq"] == ([True] if reason else [])
 
 
 @SLOW
@@ -143,3 +144,14 @@ def test_the_rounded_weights_are_exported_and_packed(tmp_path):
     for each, other in zip(experts_of(packed).stacked()[:2], loaded.stacked()[:2], strict=True):
         assert_same(*(torch_bridge.dequantize(q, torch.float32) for q in (each, other)))
     np.testing.assert_allclose(outputs(packed), want, atol=0.01 * want.abs().max())
+
+
+@SLOW
+def test_after_a_warm_up_no_length_compiles(compiles, monkeypatch):
+    monkeypatch.setattr(plans, "_exact_rows", Cache(1000))
+    experts = experts_of(only_experts("qwen3_moe"))
+    torch_bridge.warm_up(both_passes, experts, *routed(2), max_rows=3)
+    compiles.clear()
+    for tokens in (1, 3, 4):
+        both_passes(experts, *routed(tokens))
+    assert not compiles

@@ -1,7 +1,7 @@
 """The two passes of a layer of experts in training, on the parameters as transformers holds them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.nn import functional
 
 import jaxq
 from torch_bridge.nn import stacks
 from torch_bridge.runtime import plans
 from torch_bridge.runtime.typing import AutogradContext, PyTree
 from torch_bridge.runtime.wrapper import define_op
+
+_warm: set[Hashable] = set()
 
 
 class Kind(NamedTuple):
@@ -38,15 +41,29 @@ def moe(
     if not (is_recorded and may_save) or (is_compiling and not has_static_value(x.shape[0])):
         return _moe(*inputs, *parameters, kind)
     # What is saved has no axis of tokens, so the bridge could not pad the two passes alike.
-    rows = len(x)
-    size = (
-        rows if is_compiling or not rows else plans.exact_rows((x.shape[1], ids.shape[1], kind)).rows_to_compile(rows)
-    )
-    if size == rows:
+    if is_compiling or not (rows := len(x)):
         return _Saving.apply(kind, *inputs, *parameters)
-    return _Saving.apply(kind, *(torch.nn.functional.pad(t, (0, 0, 0, size - rows)) for t in inputs), *parameters)[
-        :rows
+    exact = plans.exact_rows((x.shape[1], ids.shape[1], kind))
+    if plans.warm_ups:
+        exact.close()
+        _warm_up(plans.warm_ups[-1].sizes, inputs, parameters, kind)
+    if (size := exact.rows_to_compile(rows)) == rows:
+        return _Saving.apply(kind, *inputs, *parameters)
+    return _Saving.apply(kind, *(functional.pad(t, (0, 0, 0, size - rows)) for t in inputs), *parameters)[:rows]
+
+
+def _warm_up(sizes: Sequence[int], inputs: Sequence[Tensor], parameters: Sequence[Tensor | None], kind: Kind) -> None:
+    """Runs both passes in each bucket, on tokens that have no expert."""
+    wants = tuple(t is not None and t.requires_grad for t in (*inputs, *parameters))
+    types = [(t.shape[1:], t.dtype, t.device) for t in inputs] + [
+        (t.shape, t.dtype) for t in parameters if t is not None
     ]
+    for size in sizes:
+        if (key := (kind, wants, size, *types)) not in _warm:
+            tensors = *(t.new_zeros(size, t.shape[1]) for t in inputs), *parameters
+            y, saved = _forward(tensors, kind)
+            _backward(y, tensors, tuple(saved), kind, wants)
+            _warm.add(key)
 
 
 class _Saving(torch.autograd.Function):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import jaxq
 from torch_bridge.nn import expert_passes, fsdp, offloading, stacks
 from torch_bridge.nn.packed_experts import PackedExperts
+from torch_bridge.ops.arguments import refuse_out_of_range
 from torch_bridge.ops.experts import Stacked
 from torch_bridge.runtime import private
 from torch_bridge.runtime.qtensor import QTensor
@@ -80,6 +81,7 @@ class TrainingExperts(nn.Module):
     def _moe(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         rows = x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
         rows, ids, weights = (each.flatten(0, -2) for each in (rows, ids.int(), weights))
+        refuse_out_of_range("ids", ids, -1, len(getattr(self, stacks.DOWN)))  # transformers' own mark for no expert.
         parameters = [getattr(self, name, None) for name in (*stacks.STACKS, *stacks.BIASES)]
         # FSDP frees the weights and gathers them again, while rounded copies would stay whole on every rank.
         y = expert_passes.moe(rows, ids, weights, parameters, self._kind, may_save=not private.is_under_fsdp(self))

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from jax.tree_util import PyTreeDef
 from torch import Tensor
@@ -35,9 +36,16 @@ class Plan:
     extents: Sequence[Tensor] = ()
 
 
+class WarmUp(NamedTuple):
+    """While there is one, each new call with rows is compiled ahead for these buckets."""
+
+    sizes: Sequence[int]
+    compile: Callable[[Sequence[int], Call], None]
+
+
 plans: Cache[Plan] = Cache(16384)
 executables: Cache[Executable] = Cache(1024)
-warm_ups: list[Callable[[Call], None]] = []  # While there is one, it compiles ahead for each new call with rows.
+warm_ups: list[WarmUp] = []
 has_warmed_up = False
 observer: contextvars.ContextVar[Callable[[Plan, Executable, Sequence[Tensor]], None] | None]
 observer = contextvars.ContextVar("observer", default=None)
@@ -74,7 +82,7 @@ def _make_plan(call: Call) -> tuple[Plan, Executable]:
     if (rows := math.prod(call.leading)) > 1:
         exact = exact_rows(call.with_rows(-1).key)
         if warm_ups:
-            warm_ups[-1](call)
+            warm_ups[-1].compile(warm_ups[-1].sizes, call)
             exact.close()
         size = exact.rows_to_compile(rows)
         extents = [call.extent(rows, size)] if call.has_extent(size) and not exact.admits(rows) else []

@@ -37,14 +37,14 @@ def warm_up(step: Callable[..., Result], /, *args: PyTree, max_rows: int = 8192,
         raise RuntimeError(f"max_rows is {max_rows!r}; pass the most tokens that a batch will hold, 1 or more")
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)) as progress:
-        plans.warm_ups.append(compile_ahead := functools.partial(_compile, progress, list(buckets.sizes(max_rows))))
+        plans.warm_ups.append(own := plans.WarmUp(list(buckets.sizes(max_rows)), functools.partial(_compile, progress)))
         plans.has_warmed_up = True
         plans.plans.clear()  # Or calls that are warm already would go unseen.
         shortcut.shortcuts.clear()
         try:
             return step(*args, **kwargs)
         finally:
-            plans.warm_ups.remove(compile_ahead)
+            plans.warm_ups.remove(own)
 
 
 def _compile(progress: "Progress", sizes: Sequence[int], call: Call) -> None:

@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 
 from jaxq.formats.dtypes import F32
 from jaxq.formats.format import FORMATS, Format
-from jaxq.ops.attention.gradient import Inputs, Settings, attend, varying_alike
+from jaxq.ops.attention.gradient import Inputs, Settings, attend
 from jaxq.ops.attention.mask import Mask
 from jaxq.ops.attention.rounding import ROUNDINGS, Rounding
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import target_for
+from jaxq.runtime.gradients import varying_alike
 
 _FARTHEST = 2**29  # Of offsets and windows, whose sums must fit int32.
 

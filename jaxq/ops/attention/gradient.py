@@ -19,6 +19,7 @@ from jaxq.ops.attention.mask import Mask
 from jaxq.ops.attention.reference import LOG2_E, Operands, Rows, Softmax
 from jaxq.ops.attention.rounding import Rounding
 from jaxq.runtime.dispatch import Target
+from jaxq.runtime.gradients import varying_alike
 from jaxq.runtime.partitioning import Axes, over_shards
 
 _SAMPLE = 128  # The keys that a centre is taken from.
@@ -83,12 +84,6 @@ def _backward(settings: Settings, kept: tuple[Inputs, Mask, Softmax], cotangent:
 
 
 attend.defvjp(_forward_and_keep, _backward)
-
-
-def varying_alike(arrays: PyTree) -> PyTree:
-    """Under `shard_map`, JAX then sums the gradient of whatever the shards have in common."""
-    axes = frozenset().union(*(jax.typeof(each).mat.varying for each in jax.tree.leaves(arrays)))
-    return jax.tree.map(lambda each: lax.pcast(each, tuple(axes - jax.typeof(each).mat.varying), to="varying"), arrays)
 
 
 def _split_like(x: jax.Array, gradient: jax.Array) -> jax.Array:

@@ -199,7 +199,7 @@ def cannot_round(recipe: Recipe) -> str | None:
         return None
     return (
         f"experts have no recipe with weights in {recipe.weight.name} and gradients in "
-        f"{recipe.gradient.name if recipe.gradient else 'bf16'}; use fp8_block, fp8_row, None, or one that leaves "
+        f"{recipe.gradient.name if recipe.gradient else 'bf16'}; use fp8_block, fp8_row, or one that leaves "
         "gradients unrounded, such as nvfp4"
     )
 
