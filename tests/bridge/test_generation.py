@@ -109,3 +109,11 @@ def test_a_model_with_its_own_attention_is_refused(family):
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="jaxq")(
             torch.ones(1, 3, dtype=torch.long)
         )
+
+
+def test_a_cache_that_was_cropped_by_a_tensor_still_grows():
+    config = transformers.LlamaConfig(num_hidden_layers=1)
+    cache, tokens = torch_bridge.PackedCache(config, None, capacity=4), torch.ones(1, 2, 4, 16)
+    cache.update(tokens, tokens, 0)
+    cache.layers[0].crop(torch.tensor(-1))
+    assert cache.update(tokens, tokens, 0)[0].shape[2] == 7

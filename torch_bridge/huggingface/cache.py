@@ -87,9 +87,10 @@ class PackedLayer(CacheLayerMixin):
 
     get_max_cache_shape = get_max_length
 
-    def crop(self, tokens_to_remove: int) -> None:
+    def crop(self, tokens_to_remove: int | Tensor) -> None:
         """A positive number is how many to keep, as it once was. None of the removed tokens may be padding."""
-        kept = min(tokens_to_remove, self.seen) if tokens_to_remove > 0 else max(self.seen + tokens_to_remove, 0)
+        change = int(tokens_to_remove)  # Some releases of transformers pass a tensor.
+        kept = min(change, self.seen) if change > 0 else max(self.seen + change, 0)
         if self.packed is not None:
             self.packed.lengths.sub_(self.seen - kept).clamp_(min=0)
         self.seen = kept

@@ -44,7 +44,7 @@ def test_both_passes(case, format, dtype):
 def test_a_long_fp8_sum_does_not_drift():
     """Left to the tensor cores, each addition would be cut short towards zero."""
     q, k = np.zeros((1, 1, 1, 128), BF16), np.zeros((1, 2**17, 1, 128), BF16)
-    assert error(jaxq.attention(q, k, k + BF16.type(1), backend="mosaic"), np.ones(q.shape)) < 0.004
+    assert error(jaxq.attention(q, k, k + np.ones((), BF16), backend="mosaic"), np.ones(q.shape)) < 0.004
 
 
 @pytest.mark.gpu
