@@ -16,7 +16,8 @@ from jaxq.formats.qarray import Operand
 from jaxq.models import Config, Decoder
 from jaxq.models.layers import Attention, Layer, Linear, Mixture, Mlp
 
-ONE, BATCH, PROMPT = "the decoder, one sequence", "the decoder, 32 sequences", "the decoder, a prompt of 8192 tokens"
+FP4, FP8 = "the decoder, one sequence in FP4", "the decoder, one sequence in FP8"
+BATCH, PROMPT = "the decoder, 32 sequences", "the decoder, a prompt of 8192 tokens"
 _PROMPT, _REPLY, _RUNS = 1024, 128, 3
 
 
@@ -38,10 +39,11 @@ GPT_OSS = Shape("gpt-oss-20b", "gpt_oss", 24, 2880, 2880, 64, 201088, experts=32
 
 def measure() -> Iterator[Row]:
     for shape, formats in ((LLAMA, ("nvfp4", "fp8_row")), (GPT_OSS, ("mxfp4",))):
-        for group, batch in ((ONE, 1), (BATCH, 32)):
+        for batch in (1, 32):
             peer = token_time(random_decoder(shape, None), batch)
             for format in formats:
                 ours = token_time(random_decoder(shape, format), batch)
+                group = BATCH if batch > 1 else FP4 if "fp4" in format else FP8
                 yield Row(group, f"{shape.name} in {format}, a token after {_PROMPT}", ours, "bf16", peer)
     ours, peer = (prompt_time(random_decoder(LLAMA, each, each)) for each in ("fp8_row", None))
     yield Row(PROMPT, f"{LLAMA.name} in fp8_row, with its activations", ours, "bf16", peer)
@@ -70,7 +72,9 @@ def _microseconds(
 def random_decoder(shape: Shape, format: str | None, act_format: str | None = None) -> Decoder:
     """The head stays wide and, as published, so does gpt-oss's attention."""
     sizes = {"num_hidden_layers": shape.layers, "hidden_size": shape.hidden, "num_attention_heads": shape.heads}
-    config = Config.from_json({"model_type": shape.model_type, "num_key_value_heads": 8, **sizes})
+    config = Config.from_json(
+        {"model_type": shape.model_type, "num_key_value_heads": 8, "max_position_embeddings": 2**14, **sizes}
+    )
     keys, hidden, inner = iter(jax.random.split(jax.random.key(0), 1000)), shape.hidden, shape.inner
 
     def weight(*sides: int, format: str | None = None) -> Operand:

@@ -15,6 +15,7 @@ from benchmarks import (
     checkpoint,
     convergence,
     decode,
+    decoder,
     experts,
     generate,
     matmul,
@@ -80,8 +81,14 @@ pages to reuse. jaxq maps the file there, with `mmap=True`, and the time include
 a file that is aligned as `jaxq.save` aligns it; for any other, the figures without mmap apply.
 
 `generate` is wall time on a model shaped like Llama-3-8B, with 16 host cores. A token's time is the median of three
-replies. The warm-up covers every number of rows up to 8192. A training step is one layer's, and a block is calibrated
-on 16,384 tokens. The warm-ups and the calibration below shared the machine with up to three other benchmarks.
+replies. The warm-up covers every number of rows up to 8192. A training step at a new length is that of four such
+layers and the head, with FlashAttention. A block is calibrated on 16,384 tokens.
+
+The decoder's times are wall times of `jaxq.models.generate`, as medians of three, with a bf16 cache. A token's is the
+time that 128 more of them add. The prompt is read as one chunk. The peer is the same decoder with bf16 weights.
+
+The warm-ups, the calibration, the new lengths and padded rows, attention, the cache, and the training of experts and
+of a whole step shared the GPU with other jobs, so they are noisier than the rest.
 
 A checkpoint's peak memory is the largest resident size of a fresh process, imports included, on bf16 weights of
 2048x4096. Converting is `jaxq convert --format fp8_row`. Growth is one peak over that at a tenth of the size.
@@ -176,6 +183,9 @@ TARGETS = {
     decode.FP4: Target(_LEAST, _least_speedup, 1.45),
     decode.NVFP4: Target(_LEAST, _least_speedup, 1.9),
     decode.MIXTURE: Target(_LEAST, _least_speedup, 1.5),
+    decoder.FP4: Target("longest time, us", _longest, 3125, is_upper_bound=True),  # 320 tokens a second.
+    decoder.FP8: Target("longest time, us", _longest, 4347, is_upper_bound=True),  # And 230.
+    decoder.PROMPT: Target(_LEAST, _least_speedup, 1.4),
     cache.FP8: Target(_LEAST, _least_speedup, 1.6),
     cache.NVFP4: Target(_LEAST, _least_speedup, 2.2),
     generate.TOKENS: Target(_LEAST, _least_speedup, 1.0),
