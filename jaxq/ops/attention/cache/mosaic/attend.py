@@ -2,7 +2,7 @@
 
 The cache is the A operand of both products, which therefore come out transposed: a CTA has 8 queries of one KV head as
 their columns, and each of its warps has other tokens. Warps wait for nothing but their own loads, and there are enough
-of them to hide that: prefetching gains nothing. A long cache is split between CTAs, and a second kernel combines their
+of them to hide most of that. A long cache is split between CTAs, and a second kernel combines their
 partial softmaxes.
 """
 
