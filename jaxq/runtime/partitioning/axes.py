@@ -110,4 +110,7 @@ def shared_maximum(x: jax.Array, *axis_names: Hashable | None) -> jax.Array:
     """Of f32 magnitudes or their bits, on bits so that NaN wins. Each further argument is None, an axis or a tuple."""
     if not (names := tuple(jax.tree.leaves(axis_names))):
         return x
+    varying, manual = jax.typeof(x).mat.varying, jax.sharding.get_abstract_mesh().manual_axes
+    if varying.intersection(names):  # Newer JAX refuses an x that varies over only some of the axes.
+        x = lax.pcast(x, tuple(each for each in names if each in manual and each not in varying), to="varying")
     return lax.bitcast_convert_type(lax.pmax(lax.bitcast_convert_type(x, np.int32), names), x.dtype)
