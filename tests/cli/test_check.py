@@ -11,6 +11,7 @@ pytestmark = pytest.mark.unoptimized
 
 
 @pytest.mark.slow
+@pytest.mark.gpu  # On a CPU, `tests/install` runs the command.
 def test_every_op_passes(jaxq_command, monkeypatch):
     # Those that its products need. Each takes seconds to compile.
     names = "fp8", "fp8_row", "fp8_128x128", "fp8_32x32", "mxfp8", "mxfp4", "nvfp4"

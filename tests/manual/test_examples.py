@@ -13,7 +13,7 @@ EXAMPLES = {page.name: re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) f
 @pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
 def test_examples_run(page, tmp_path):
     program = [f"import os; os.chdir({str(tmp_path)!r})", *EXAMPLES[page], "print('done')"]
-    assert run_python("\n".join(program), JAX_NUM_CPU_DEVICES="8").endswith("done")
+    assert run_python("\n".join(program), JAX_NUM_CPU_DEVICES="8", JAX_DISABLE_MOST_OPTIMIZATIONS="1").endswith("done")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

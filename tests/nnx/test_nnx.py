@@ -160,6 +160,7 @@ def test_a_stack_along_a_later_axis_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.gpu  # On a CPU, `tests/transform` trains such a model.
 def test_a_tiny_transformer_learns_real_text():
     size = small_model.Size(layers=1, width=64, context=32, batch=8, steps=80)
     (_, plain), (_, fp8), (_, fp4) = (small_model.train(size, recipe) for recipe in (None, "fp8", "nvfp4"))
