@@ -11,7 +11,7 @@ import optax
 
 import jaxq
 from benchmarks.measurement import Count
-from benchmarks.small_model import Size, normed, passages_for
+from benchmarks.small_model import Size, normed, optimizer_for, passages_for
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.typing import PyTree
 
@@ -36,20 +36,15 @@ def _train(seed: int, format: str | None) -> PyTree:
     """A seed sets the first weights and the batches."""
     random, passages = np.random.default_rng(seed), passages_for(SIZE)[0]
     params = _initial(random)
-    state = jax.jit(_optimizer().init)(params)
+    state = jax.jit(optimizer_for(SIZE.steps).init)(params)
     for _ in range(SIZE.steps):
         params, state = _step(params, state, random.choice(passages, SIZE.batch), format)
     return params
 
 
-def _optimizer() -> optax.GradientTransformation:
-    rate = optax.warmup_cosine_decay_schedule(0, 2e-3, SIZE.steps // 10, SIZE.steps)
-    return optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate))
-
-
 @functools.partial(jax.jit, static_argnums=3)
 def _step(params: PyTree, state: PyTree, text: jax.Array, format: str | None) -> PyTree:
-    updates, state = _optimizer().update(jax.grad(_loss)(params, text, format), state, params)
+    updates, state = optimizer_for(SIZE.steps).update(jax.grad(_loss)(params, text, format), state, params)
     return optax.apply_updates(params, updates), state
 
 

@@ -89,7 +89,7 @@ def train(size: Size, recipe: str | jaxq.training.Recipe | None, seed: int = 0) 
     for _, module in nnx.iter_graph(model):
         if isinstance(module, Mixture):
             module.recipe = recipe
-    optimizer = nnx.Optimizer(model, _updates(size.steps), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optimizer_for(size.steps), wrt=nnx.Param)
     for each in (model, optimizer):  # Or with delayed scaling, the step would compile twice.
         nnx.update(each, jax.device_put(nnx.state(each, nnx.Variable), jax.devices()[0]))
     passages, random = passages_for(size)[0], np.random.default_rng(seed)
@@ -115,7 +115,7 @@ _loss = nnx.jit(Transformer.loss)
 
 
 @functools.cache  # Or each seed would compile its own step.
-def _updates(steps: int) -> optax.GradientTransformation:
+def optimizer_for(steps: int) -> optax.GradientTransformation:
     rate = optax.warmup_cosine_decay_schedule(0, 2e-3, steps // 10, steps)
     return optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate))
 

@@ -107,7 +107,8 @@ class Assembly:
         names, count = [name for name in self._unread if name.startswith(f"{module}.")], router.weight.shape[0]
         if f"{module}.gate_up_proj.weight" in self.tensors:
             experts = load_experts(self.checkpoint, module, variant=self.config.variant)
-            self._unread = {name: None for name in self._unread if name not in names}
+            for name in names:
+                del self._unread[name]
         else:
             try:
                 experts = self._experts(module, count, self._parted(names))

@@ -69,6 +69,14 @@ def shaped(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) ->
     return value
 
 
+def for_each_sequence(name: str, value: ArrayLike | None, batch: int, least: int, most: int) -> jax.Array | None:
+    """One integer for each sequence of a batch, which may be given as a list."""
+    if value is None:
+        return None
+    value = np.asarray(value) if isinstance(value, list | tuple) else value
+    return shaped(name, integers(name, value, least, most), (batch,), "one for each sequence")
+
+
 def dtype(name: str, value: DTypeLike, dtypes: Sequence[DTypeLike] = WIDE_DTYPES) -> np.dtype:
     resolved = jnp.dtype(value)
     if resolved not in dtypes:

@@ -72,9 +72,9 @@ def attention(
         settings,
         _window(local_window_size, is_causal),
         (q, k, v, sinks),
-        _for_each_sequence("query_seq_lengths", query_seq_lengths, batch, 0, queries),
-        _for_each_sequence("key_value_seq_lengths", key_value_seq_lengths, batch, 0, keys),
-        _for_each_sequence("query_offsets", query_offsets, batch, -_FARTHEST, _FARTHEST),
+        arguments.for_each_sequence("query_seq_lengths", query_seq_lengths, batch, 0, queries),
+        arguments.for_each_sequence("key_value_seq_lengths", key_value_seq_lengths, batch, 0, keys),
+        arguments.for_each_sequence("query_offsets", query_offsets, batch, -_FARTHEST, _FARTHEST),
     )
 
 
@@ -148,10 +148,3 @@ def _window(size: int | tuple[int, int] | None, is_causal: bool) -> Window:
             f"local_window_size is {size!r}, but must be a Python integer of 0 or more, or two: (before, after)"
         )
     return min(int(sides[0]), _FARTHEST), 0 if is_causal else min(int(sides[1]), _FARTHEST)
-
-
-def _for_each_sequence(name: str, value: ArrayLike | None, batch: int, least: int, most: int) -> jax.Array | None:
-    if value is None:
-        return None
-    value = np.asarray(value) if isinstance(value, list | tuple) else value
-    return arguments.shaped(name, arguments.integers(name, value, least, most), (batch,), "one for each sequence")

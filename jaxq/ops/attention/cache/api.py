@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxq.formats.typing import PyTree
 from jaxq.ops.attention.api import attention
 from jaxq.ops.attention.cache import reference
-from jaxq.ops.attention.cache.storage import FORMATS, TOKENS, KVCache, checked, checked_counts, clipped, labelled
+from jaxq.ops.attention.cache.storage import FORMATS, TOKENS, KVCache, checked, clipped, labelled
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
@@ -55,7 +55,7 @@ def cached_attention(
         )
     if sinks is not None:
         sinks = arguments.shaped("sinks", arguments.array("sinks", sinks), q.shape[2:3], "one for each head of q")
-    counts = checked_counts("query_seq_lengths", query_seq_lengths, *q.shape[:2])
+    counts = arguments.for_each_sequence("query_seq_lengths", query_seq_lengths, q.shape[0], 0, q.shape[1])
     scale = width**-0.5 if scale is None else arguments.positive("scale", scale)
     target, window = target_for("cached_attention", backend, q, cache), _window(local_window_size, capacity)
     return (_decode if q.shape[1] <= _MOST_TOKENS else _prefill)(target, scale, window, q, cache, counts, sinks)

@@ -155,13 +155,6 @@ def labelled(cache: KVCache) -> dict[str, tuple[PyTree, str]]:
     return {"cache": (stored, labels), "lengths": (cache.lengths, "b"), "centre": (cache.centre, labels[:3])}
 
 
-def checked_counts(name: str, counts: ArrayLike | None, batch: int, tokens: int) -> jax.Array | None:
-    if counts is None:
-        return None
-    counts = np.asarray(counts) if isinstance(counts, list | tuple) else counts
-    return arguments.shaped(name, arguments.integers(name, counts, 0, tokens), (batch,), "one for each sequence")
-
-
 def clipped(counts: jax.Array | None, tokens: int) -> jax.Array | None:
     """Traced ones cannot be checked."""
     return None if counts is None else jnp.clip(counts.astype(np.int32), 0, tokens)
@@ -171,7 +164,7 @@ def _checked_keys(cache: KVCache, k: ArrayLike, counts: ArrayLike | None) -> tup
     (batch, heads, _, width), k = cache.shape, arguments.array("k", k)
     tokens = k.shape[1] if k.ndim > 1 else 1
     arguments.shaped("k", k, (batch, tokens, heads, width), "[batch, tokens, kv_heads, width]")
-    return k, checked_counts("counts", counts, batch, tokens)
+    return k, arguments.for_each_sequence("counts", counts, batch, 0, tokens)
 
 
 def _types(shape: tuple[int, ...], name: str | None) -> tuple[jax.ShapeDtypeStruct, ...]:
