@@ -61,13 +61,17 @@ def defining_module(value):
     return pickles.defined_in.get(value, value.__module__)
 
 
-def module_lines(module):
+def public_names(module):
     defined = [
         name
         for name, value in vars(module).items()
         if (inspect.isfunction(value) or inspect.isclass(value)) and defining_module(value) == module.__name__
     ]
-    for name in sorted(filter(is_public, getattr(module, "__all__", defined))):
+    return sorted(filter(is_public, getattr(module, "__all__", defined)))
+
+
+def module_lines(module):
+    for name in public_names(module):
         value = getattr(module, name)
         if inspect.ismodule(value):
             yield f"module {name}"

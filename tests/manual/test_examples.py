@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.manual.pages import PAGES, examples_in
+from tests.support import run_python
 
-PAGES = {page: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-EXAMPLES = {page.name: re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) for page, text in PAGES.items()}
+EXAMPLES = {page.name: examples_in(text) for page, text in PAGES.items()}
 
 
 @pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
