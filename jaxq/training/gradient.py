@@ -49,18 +49,30 @@ def linear(
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`x @ w.T + bias` in x's type, with three products rounded as the recipe says. It saves only rounded operands.
+    """Computes `x @ w.T + bias` for training, with its product and both of its gradient's products in a narrow format.
+
+    The weight stays wide and is rounded at each call, as the recipe says. Only rounded operands are saved for the
+    backward pass. There is no second derivative.
 
     Args:
-        x: [..., K], or a `SharedInput` from `share`, `rms_norm` or `swiglu`.
-        w: [N, K], of any floating-point type, which its gradient has too.
-        bias: [N].
-        recipe: A name or a `Recipe`.
-        transposed: w and its gradient are [K, N], and the product is `x @ w`.
-        state: For a recipe with a history, this layer's, from `new_state`. The backward pass writes to it.
-        key: For a recipe that rounds stochastically: a new one for each call.
-        axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        x: `[..., K]`, or a `SharedInput` from `share`, `rms_norm` or `swiglu`.
+        w: `[N, K]`, of any floating-point type, which its gradient has too.
+        bias: `[N]`.
+        recipe: One of `recipe_names()`, or a `Recipe`.
+        transposed: Whether w and its gradient are `[K, N]`, so that the product is `x @ w`.
+        state: This layer's `new_state`, for a recipe with a history. The backward pass writes to it.
+        key: A new random key for each call, for a recipe that rounds stochastically.
+        axis_name: The `shard_map` axes over which x's rows are split. Their shards then agree on a scale.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[..., N]`, in x's type.
+
+    Example:
+        ```python
+        x, w = jnp.ones((8, 32)), jnp.ones((16, 32))
+        dw = jax.grad(lambda w: jaxq.training.linear(x, w, recipe="fp8").sum())(w)  # [16, 32]
+        ```
     """
     recipe, w = get_recipe(recipe), arguments.array("w", w)
     shared = x if isinstance(x, SharedInput) else SharedInput(arguments.array("x", x), None, recipe)

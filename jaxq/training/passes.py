@@ -31,18 +31,26 @@ def forward(
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> tuple[jax.Array, Saved]:
-    """`x @ w.T + bias` in x's type, and what `backward` needs.
+    """Runs the forward pass of `linear` as a pure function, for a framework that does its own differentiation.
 
     Args:
-        x: [..., K], or a `SharedInput`.
-        w: [N, K]. With a per-tensor FP8 recipe it may be `quantized_weight`'s result, whose amax then counts as 0.
-        bias: [N].
-        recipe: A name or a `Recipe`.
-        transposed: w is [K, N], and the product is `x @ w`.
-        scales: For a per-tensor recipe, f32 [3]: those of x, w and the gradient, as from `scales_of`.
-        wants: Whether `backward` is to find the gradients of x and of w.
-        axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        x: `[..., K]`, or a `SharedInput`.
+        w: `[N, K]`. With a per-tensor FP8 recipe it may be `quantized_weight`'s result, whose amax then counts as 0.
+        bias: `[N]`.
+        recipe: One of `recipe_names()`, or a `Recipe`.
+        transposed: Whether w is `[K, N]`, so that the product is `x @ w`.
+        scales: For a per-tensor recipe, f32 `[3]`: those of x, w and the gradient, as from `scales_of`.
+        wants: Whether `backward` is to find the gradient of x, and that of w. Only what it needs is saved.
+        axis_name: The `shard_map` axes over which x's rows are split. Their shards then agree on a scale.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `x @ w.T + bias`, `[..., N]` in x's type, and the `Saved` that `backward` needs.
+
+    Example:
+        ```python
+        y, saved = jaxq.training.forward(jnp.ones((8, 32)), jnp.ones((16, 32)))
+        ```
     """
     recipe = get_recipe(recipe)
     rounded = _rounded_for(x, recipe, scales) if isinstance(x, SharedInput) else None
@@ -83,10 +91,28 @@ def backward(
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array, jax.Array | None]:
-    """The gradients of x and w if `forward` was told to want them, the bias's in f32, and the amaxes for `recorded`.
+    """Runs the backward pass of `linear` as a pure function. Give it the options that `forward` had.
 
-    `g` is the result's gradient, and `key` is for a recipe that rounds stochastically. With `transposed`, w's
-    gradient is [K, N]. With `axis_name`, the gradients are this shard's alone.
+    Args:
+        saved: From `forward`.
+        g: The result's gradient, `[..., N]`.
+        recipe: As for `forward`.
+        w_dtype: The type of w's gradient.
+        transposed: Whether w's gradient is `[K, N]`.
+        scales: As for `forward`.
+        key: A new random key for each call, for a recipe that rounds stochastically.
+        axis_name: As for `forward`. The gradients are then this shard's alone.
+        backend: As for `forward`.
+
+    Returns:
+        Four things: the gradients of x and of w, or None for one that `forward` did not want; the bias's gradient, f32
+        `[N]`; and, if `scales` were given, the amaxes for `recorded`, f32 `[3]`.
+
+    Example:
+        ```python
+        y, saved = jaxq.training.forward(jnp.ones((8, 32)), jnp.ones((16, 32)))
+        dx, dw, dbias, _ = jaxq.training.backward(saved, jnp.ones_like(y), w_dtype=jnp.float32)
+        ```
     """
     recipe, g = get_recipe(recipe), arguments.array("g", g)
     if recipe.stochastic and key is None:
@@ -100,7 +126,22 @@ def backward(
 def quantized_weight(
     w: ArrayLike, recipe: str | Recipe, *, transposed: bool = False, scales: jax.Array | None = None
 ) -> QArray:
-    """Exactly the weight that `forward` multiplies by, for `jaxq.save`. It is [N, K], even if w is `transposed`."""
+    """Rounds a weight exactly as the forward pass does, so that `jaxq.save` stores the model that was trained.
+
+    Args:
+        w: `[N, K]`.
+        recipe: That of the layer.
+        transposed: Whether w is `[K, N]`.
+        scales: As for `forward`.
+
+    Returns:
+        A `QArray` of `[N, K]`, even if w is `transposed`.
+
+    Example:
+        ```python
+        packed = jaxq.training.quantized_weight(jnp.ones((16, 32)), "nvfp4")
+        ```
+    """
     recipe = get_recipe(recipe)
     w, given = _checked_weight(w, recipe, transposed)[0], _checked(scales, recipe)
     layer = Layer(target_for("training.quantized_weight", None, w), recipe, bool(transposed))
@@ -110,7 +151,17 @@ def quantized_weight(
 def saved_weight(
     w: ArrayLike | QArray, recipe: str | Recipe, *, transposed: bool = False, scales: jax.Array | None = None
 ) -> PyTree:
-    """The `Saved.w` that `forward` makes of these arguments, for a caller that would sooner keep w than that."""
+    """Makes the `Saved.w` that `forward` makes of these arguments.
+
+    With it a framework need not keep a rounded weight between the passes: FSDP gathers w again for the backward one.
+
+    Example:
+        ```python
+        w = jnp.ones((16, 32))
+        y, saved = jaxq.training.forward(jnp.ones((8, 32)), w, wants=(False, True))
+        saved = saved._replace(w=jaxq.training.saved_weight(w, "fp8"))  # Just before `backward`.
+        ```
+    """
     recipe = get_recipe(recipe)
     if isinstance(w, QArray):
         _check_rounded(w, recipe, transposed)

@@ -10,18 +10,21 @@ ROTATED = 32  # The length of a run that `hadamard` rotates.
 
 
 class Recipe(NamedTuple):
-    """How a linear layer's three products round their operands.
+    """How a linear layer rounds the operands of its three products: the forward one, and those of both gradients.
+
+    Make one with `get_recipe`, which checks that the attributes fit each other.
 
     Attributes:
-        activation: x's format. None leaves x unrounded, to train a model whose weights alone will be packed.
-        weight: w's.
-        gradient: That of the result's gradient. None leaves the backward pass's products unrounded.
-        history: For how many steps an amax sets the scale. With 0, each tensor's own does.
-        stochastic: Rounds the operands of the backward pass stochastically, which leaves gradients unbiased.
-        hadamard: Rotates them in runs of 32 first, which spreads outliers.
-        fast_accum: `jaxq.linear`'s, for the forward product.
-        reuses_weight: The gradient in x multiplies the weight as the forward pass rounded it, with no rotation. For
-            square blocks, in which a weight and its transpose round alike.
+        activation: The format of x. None leaves x unrounded, to train a model whose weights alone will be packed.
+        weight: The format of w.
+        gradient: The format of the result's gradient. None leaves the backward pass's products unrounded.
+        history: Delayed scaling: a scale comes from the largest magnitude (amax) of so many earlier steps. With 0, it
+            comes from the tensor itself.
+        stochastic: Whether to round the operands of the backward pass stochastically, which leaves gradients unbiased.
+        hadamard: Whether to rotate those operands in runs of 32 first, which spreads outliers.
+        fast_accum: As for `jaxq.linear`, in the forward product.
+        reuses_weight: Whether the gradient in x multiplies the weight as the forward pass rounded it, with no rotation.
+            It is for square blocks, in which a weight and its transpose round alike.
     """
 
     activation: Format | None
@@ -35,7 +38,7 @@ class Recipe(NamedTuple):
 
     @property
     def on_fp8_cores(self) -> bool:
-        """Otherwise the rounding is only emulated, in bf16."""
+        """Whether the products are in FP8. Otherwise the operands are rounded, and then multiplied in bf16."""
         return self.activation is not None and self.weight.scale_dtype == F32
 
 
@@ -63,15 +66,32 @@ _RECIPES = {
 
 
 def recipe_names() -> tuple[str, ...]:
-    """The names that `get_recipe` knows."""
+    """Returns the names of the built-in recipes.
+
+    Example:
+        ```python
+        assert "fp8_block" in jaxq.training.recipe_names()
+        ```
+    """
     return tuple(_RECIPES)
 
 
 def get_recipe(recipe: str | Recipe, **changes: str | Format | int | None) -> Recipe:
-    """The recipe of that name, or that `Recipe`, with some attributes changed. Formats may be given by name.
+    """Looks up a recipe, and changes any of its attributes.
 
-    `stochastic` and `hadamard` round gradients to the activations' format, unless `gradient` names another.
-    `activation=None` takes an FP8 recipe off the FP8 tensor cores, and so leaves its gradients unrounded too.
+    Args:
+        recipe: One of `recipe_names()`, or a `Recipe`.
+        **changes: New values for attributes of `Recipe`. Formats may be given by name. `stochastic` and `hadamard`
+            round gradients to the activations' format, unless `gradient` names another. `activation=None` takes an FP8
+            recipe off the FP8 tensor cores, and so leaves its gradients unrounded too.
+
+    Raises:
+        ValueError: If the name is unknown, or the attributes do not fit each other.
+
+    Example:
+        ```python
+        recipe = jaxq.training.get_recipe("fp8", gradient="fp8_e5m2", history=64)
+        ```
     """
     if not isinstance(recipe, Recipe):
         if not isinstance(recipe, str) or recipe not in _RECIPES:

@@ -61,12 +61,14 @@ def labelled(operand: jax.Array | Rounded, columns: str) -> tuple[PyTree, PyTree
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SharedInput:
-    """An input that is cast already, for any number of calls of `training.linear` in its recipe.
+    """An input that is rounded already, which any number of calls of `training.linear` take in place of an array.
+
+    `share`, `rms_norm` and `swiglu` make one.
 
     Attributes:
         values: The wide array, through which gradients flow. Under `jit` it is made only if your own code reads it.
-        rounded: What the products read. None for a recipe that is only emulated, whose layers round `values`.
-        recipe: The one that it was cast for.
+        rounded: What the products read. None for a recipe that multiplies in bf16, whose layers round `values`.
+        recipe: The one that it was rounded for, which its layers must have too.
     """
 
     values: jax.Array

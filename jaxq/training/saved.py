@@ -11,17 +11,18 @@ from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.typing import AnyArray, PyTree
 from jaxq.training.layer import scales_labels
 
-SAVED_NAMES = ("jaxq_x", "jaxq_w", "jaxq_amaxes")  # Of the fields of a `Saved`, for `jax.checkpoint`'s policies.
+SAVED_NAMES = ("jaxq_x", "jaxq_w", "jaxq_amaxes")
+"""The names of a `Saved`'s fields under `jax.checkpoint`. A policy that keeps them spares a second rounding."""
 
 
 class Saved(NamedTuple):
-    """What the backward pass needs, as arrays alone.
+    """What `forward` keeps for `backward`. It holds arrays alone, so that any framework can store it.
 
     Attributes:
-        x: None, or the codes, scales and global scale of x, or with an FP8 recipe of its transpose. An x that the
-            recipe does not round stands in for its codes.
-        w: The same for w.
-        amaxes: None, or if scales were given, f32 [2].
+        x: The codes, scales and global scale of x, or with an FP8 recipe of its transpose. An x that the recipe does
+            not round stands in for its codes. It is None if w's gradient is not wanted.
+        w: The same for w, which x's gradient needs.
+        amaxes: If scales were given, the largest magnitudes in x and w, f32 `[2]`; otherwise None.
     """
 
     x: PyTree

@@ -21,7 +21,22 @@ from jaxq.training.recipes import Recipe, get_recipe
 
 
 def new_state(recipe: str | Recipe = "fp8_delayed") -> jax.Ref:
-    """A `jax.Ref` for one layer. Store `state[...]`, and restore it by assigning to that."""
+    """Makes the state in which one layer keeps its tensors' largest magnitudes (amaxes), for delayed scaling.
+
+    Args:
+        recipe: One with a history.
+
+    Returns:
+        A `jax.Ref` of f32 `[3, 1 + history]`. Its rows are for x, w and the gradient. Its columns are this step and
+        then earlier ones, the latest first. Store `state[...]` in a checkpoint, and restore it by assigning to that.
+
+    Example:
+        ```python
+        x, w, state = jnp.ones((8, 32)), jnp.ones((16, 32)), jaxq.training.new_state("fp8_delayed")
+        dw = jax.grad(lambda w: jaxq.training.linear(x, w, recipe="fp8_delayed", state=state).sum())(w)
+        jaxq.training.advance(state)
+        ```
+    """
     return ref_of(initial(get_recipe(recipe)))
 
 
@@ -36,27 +51,71 @@ def ref_of(state: ArrayLike) -> jax.Ref:
 
 
 def advance(states: PyTree) -> None:
-    """Ends a step for a pytree of states. Call it once for each update of the weights."""
+    """Ends a step of delayed scaling, in place. Call it once for each update of the weights.
+
+    Args:
+        states: A pytree of states from `new_state`.
+
+    Example:
+        ```python
+        states = {"up": jaxq.training.new_state(), "down": jaxq.training.new_state()}
+        jaxq.training.advance(states)
+        ```
+    """
     for state in jax.tree.leaves(states):
         state[...] = advanced(state[...])
 
 
 def advanced(state: jax.Array) -> jax.Array:
-    """The array after a step. A row that saw nothing in it stays as it is."""
+    """Returns a state as it is after the end of a step: `advance` for a plain array.
+
+    Args:
+        state: f32 `[..., 3, 1 + history]`. A row that saw nothing in this step stays as it is.
+
+    Example:
+        ```python
+        state = jaxq.training.advanced(jnp.zeros((3, 17)).at[:, 0].set(2.0))
+        assert state[0, :2].tolist() == [0.0, 2.0]
+        ```
+    """
     _check_layout(state)
     shifted = jnp.concatenate([jnp.zeros_like(state[..., :1]), state[..., :-1]], -1)
     return jnp.where(state[..., :1] > 0, shifted, state)
 
 
 def recorded(state: jax.Array, amaxes: jax.Array) -> jax.Array:
-    """The array after a backward pass. An amax that is not finite is left out, or it would spoil later steps."""
+    """Returns a state with a backward pass's amaxes noted in this step's column, for a plain array.
+
+    Args:
+        state: f32 `[..., 3, 1 + history]`.
+        amaxes: `[..., 3]`, from `backward`. One that is not finite is left out, or it would spoil later steps.
+
+    Example:
+        ```python
+        state = jaxq.training.recorded(jnp.zeros((3, 17)), jnp.array([4.0, 0.5, 0.01]))
+        ```
+    """
     _check_layout(state)
     arguments.shaped("amaxes", amaxes, state.shape[:-1], "one for each row of the state")
     return state.at[..., 0].max(jnp.where(jnp.isfinite(amaxes), amaxes, 0))
 
 
 def scales_of(state: jax.Array, recipe: str | Recipe) -> jax.Array:
-    """Those of x, w and the gradient, [..., 3], and 0 where there is no history yet."""
+    """Finds the scales that a state's history gives, for `forward` and `backward`.
+
+    Args:
+        state: f32 `[..., 3, 1 + history]`.
+        recipe: One with that history.
+
+    Returns:
+        f32 `[..., 3]`: the scales of x, w and the gradient. Where there is no history yet, the scale is 0, which
+        tells the passes to use the tensor's own amax.
+
+    Example:
+        ```python
+        scales = jaxq.training.scales_of(jnp.ones((3, 17)), "fp8_delayed")
+        ```
+    """
     recipe = get_recipe(recipe)
     if state.shape[-2:] != (3, 1 + recipe.history) or state.dtype != F32 or not recipe.history:
         raise ValueError(

@@ -37,26 +37,36 @@ def attention(
     sinks: ArrayLike | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`softmax(scale * q @ k.T) @ v` for each head, as `jax.nn.dot_product_attention`, with both products rounded.
+    """Computes attention with both of its products in a narrow format, in place of `jax.nn.dot_product_attention`.
 
-    A query with nothing to attend to gives zeros. The gradient takes rounding as the identity.
+    For each head it is `softmax(scale * q @ k.T) @ v`. A query with nothing to attend to gives zeros. The gradient
+    takes rounding as the identity.
 
     Args:
-        q: [batch, queries, heads, width] in bf16, f16 or f32. The result has its shape and type. The batch axis may be
-            left out of all three.
-        k: [batch, keys, KV heads, width], of the same type. Each KV head serves as many neighbouring heads of q.
+        q: `[batch, queries, heads, width]` in bf16, f16 or f32. The batch axis may be left out of q, k and v.
+        k: `[batch, keys, kv_heads, width]`, of the same type. Each KV head serves `heads / kv_heads` neighbouring heads
+            of q.
         v: Like k.
         format: "fp8" multiplies on the FP8 tensor cores. "nvfp4", "mxfp4" and "mxfp8" round q, k, v and the
             probabilities, and multiply in bf16, to train for those formats. None rounds nothing.
         is_causal: Whether a query sees no key after its own position.
         scale: A positive Python number; by default `width ** -0.5`.
         local_window_size: How many keys a query sees before and after its own position, or one number for both.
-        query_seq_lengths: Integers [batch]. Later queries give zeros, whatever they hold.
-        key_value_seq_lengths: Integers [batch]. Later keys and values are ignored, whatever they hold.
-        query_offsets: Integers [batch]: the position of each sequence's first query among its keys; by default 0. It
+        query_seq_lengths: Integers `[batch]`. Later queries give zeros, whatever they hold.
+        key_value_seq_lengths: Integers `[batch]`. Later keys and values are ignored, whatever they hold.
+        query_offsets: Integers `[batch]`: the position of each sequence's first query among its keys; by default 0. It
             is the cache's length for a prompt that continues one, and negative for queries padded on the left.
-        sinks: [heads]: for each head, one more score in every softmax, which has no value. gpt-oss has them.
+        sinks: `[heads]`: for each head, one more score in every softmax, which has no value. gpt-oss has them.
         backend: "mosaic" or "xla"; by default the fastest.
+
+    Returns:
+        An array of q's shape and type.
+
+    Example:
+        ```python
+        q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 16, 2, 64), jnp.bfloat16)
+        out = jaxq.attention(q, k, v, is_causal=True)  # [1, 16, 2, 64]
+        ```
     """
     q, k, v = _operands(q, k, v)
     (queries, heads, width), keys, batch = q.shape[-3:], k.shape[-3], len(q) if q.ndim == 4 else 1

@@ -39,15 +39,26 @@ def grouped_linear(
     recipe: str | Recipe | None = "fp8_block",
     backend: str | None = None,
 ) -> jax.Array:
-    """`jaxq.grouped_linear` in x's type, with three products rounded as the recipe says.
+    """Multiplies each group of rows by its own expert's weight, for training: `jaxq.grouped_linear` on wide weights.
+
+    The product and both of its gradient's products are rounded as the recipe says.
 
     Args:
-        x: [M, K], sorted by expert. Rows past the last group give zeros, and change no gradient.
-        w: [E, N, K].
-        group_sizes: [E] integers that add up to M or less.
-        bias: [E, N].
+        x: `[M, K]`, sorted by expert. Rows past the last group give zeros, and change no gradient.
+        w: `[E, N, K]`.
+        group_sizes: Integers `[E]` that add up to M or less.
+        bias: `[E, N]`.
         recipe: "fp8_block", "fp8_row", one that leaves gradients unrounded, or None for bf16.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[M, N]`, in x's type.
+
+    Example:
+        ```python
+        x, w = jnp.ones((8, 128)), jnp.ones((2, 128, 128))
+        y = jaxq.training.grouped_linear(x, w, jnp.array([5, 3]))
+        ```
     """
     x, w = arguments.array("x", x), arguments.array("w", w)
     sizes, projection = checked_groups(x, w, group_sizes), Projection(w, arguments.bias_for(bias, w))
@@ -77,20 +88,33 @@ def moe(
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`jaxq.moe` on wide weights, with all nine products rounded as the recipe says. No token is dropped.
+    """Runs a mixture-of-experts layer for training: `jaxq.moe` on wide weights. No token is dropped.
+
+    Each projection's product and both of its gradient's products are rounded as the recipe says. Below, there are E
+    experts of I hidden units, and each token has k of them.
 
     Args:
-        x: [..., H].
-        gate: [E, I, H].
-        up: The same.
-        down: [E, H, I].
-        ids: Integers [..., k]. -1 means no expert.
-        weights: [..., k]. They get a gradient too.
-        variant: As for `Experts`. The recipe takes the place of its `act_format`.
+        x: `[..., H]`.
+        gate: `[E, I, H]`.
+        up: `[E, I, H]`.
+        down: `[E, H, I]`.
+        ids: Each token's experts, integers `[..., k]`. -1 means no expert.
+        weights: Their shares of the result, `[..., k]`. They get a gradient too.
+        variant: As for `jaxq.Experts`. The recipe takes the place of its `act_format`.
         recipe: As for `grouped_linear`.
-        biases: Those of gate, up and down: [E, I] twice and [E, H].
+        biases: Those of gate, up and down: `[E, I]` twice, and `[E, H]`.
         axis_name: The `shard_map` axes over which both tokens and experts are split. The ids count all the experts.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[..., H]`, in x's type.
+
+    Example:
+        ```python
+        x, (gate, up, down) = jnp.ones((4, 128)), jnp.ones((3, 2, 128, 128)) / 128
+        weights, ids = jax.lax.top_k(jax.nn.softmax(x[:, :2]), 1)
+        y = jaxq.training.moe(x, gate, up, down, ids, weights, recipe="fp8_block")
+        ```
     """
     stacks = [arguments.array(*each) for each in (("gate", gate), ("up", up), ("down", down))]
     jax.eval_shape(lambda stacks, biases: Experts(*stacks, biases=biases), stacks, biases)  # It checks their shapes.

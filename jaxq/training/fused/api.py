@@ -20,13 +20,21 @@ from jaxq.training.rounded import SharedInput
 def share(
     x: ArrayLike, *, recipe: str | Recipe = "fp8", axis_name: Hashable | None = None, backend: str | None = None
 ) -> SharedInput:
-    """x, cast once for all the layers that take it. They give the same bits as for x itself.
+    """Rounds an input once for all the layers that take it, such as attention's three projections.
+
+    They give the same bits as for x itself, and save one copy of it for the backward pass.
 
     Args:
-        x: [..., K].
+        x: `[..., K]`.
         recipe: That of those layers. It must need neither a history nor a key.
-        axis_name: The `shard_map` axes over which x's rows are split, and so amaxes are shared.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        axis_name: The `shard_map` axes over which x's rows are split. Their shards then agree on a scale.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Example:
+        ```python
+        x, w = jaxq.training.share(jnp.ones((8, 32))), jnp.ones((16, 32))
+        q, k = jaxq.training.linear(x, w), jaxq.training.linear(x, 2 * w)
+        ```
     """
     x = arguments.array("x", x)
     return shared_input(_layer("training.share", recipe, False, axis_name, backend, x), x, itself, [x])
@@ -41,15 +49,23 @@ def rms_norm(
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> SharedInput:
-    """`share` of `x * rsqrt(mean(x ** 2) + eps) * scale`, which is found in f32 and rounded only by the cast.
+    """Applies RMSNorm and rounds its result for the layers that follow, without storing it wide.
+
+    It is `share` of `x * rsqrt(mean(x ** 2) + eps) * scale`, which is found in f32 and rounded only once.
 
     Args:
-        x: [..., K].
-        scale: [K]; by default ones.
+        x: `[..., K]`.
+        scale: `[K]`; by default ones.
         eps: Keeps a row of zeros finite.
-        recipe: As for `share`, and so are the next two.
-        axis_name: Likewise.
-        backend: Likewise.
+        recipe: As for `share`.
+        axis_name: As for `share`.
+        backend: As for `share`.
+
+    Example:
+        ```python
+        normed = jaxq.training.rms_norm(jnp.ones((8, 32)), eps=1e-5)
+        y = jaxq.training.linear(normed, jnp.ones((16, 32)))
+        ```
     """
     x = arguments.array("x", x)
     width = x.shape[-1]
@@ -69,18 +85,28 @@ def swiglu(
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> SharedInput:
-    """`share` of `silu(linear(x, gate)) * linear(x, up)`, for the down projection.
+    """Runs an MLP's gate and up projections and their SwiGLU, and rounds the result for the down projection.
 
-    The activation and its gradients are found in f32 inside their casts, and rounded only by those.
+    It is `share` of `silu(linear(x, gate)) * linear(x, up)`. The activation and its gradients are found in f32,
+    rounded only once, and never stored wide.
 
     Args:
-        x: [..., K].
-        gate: The weight, [N, K].
-        up: The same.
+        x: `[..., K]`, or a `SharedInput`.
+        gate: The gate's weight, `[N, K]`.
+        up: The up projection's, `[N, K]`.
         recipe: As for `share`.
-        transposed: Both weights and their gradients are [K, N].
+        transposed: Whether both weights and their gradients are `[K, N]`.
         axis_name: As for `share`.
-        backend: Likewise.
+        backend: As for `share`.
+
+    Returns:
+        A `SharedInput` of `[..., N]`.
+
+    Example:
+        ```python
+        x, (gate, up, down) = jnp.ones((8, 32)), jnp.ones((3, 32, 32))
+        y = jaxq.training.linear(jaxq.training.swiglu(x, gate, up), down)
+        ```
     """
     gate = arguments.array("gate", gate)
     up = arguments.shaped("up", arguments.array("up", up), gate.shape, "that of gate")

@@ -31,20 +31,30 @@ def cached_attention(
     sinks: ArrayLike | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """Causal attention of the tokens that were appended last, over all that the cache holds. It rounds nothing to FP8.
+    """Attends from the tokens that were appended last to all that a `KVCache` holds, causally.
 
-    A query with nothing to attend to gives zeros, and a sequence that has `overflowed` gives NaN. The cache is a
-    constant to autodiff.
+    It reads the cache as it is stored, and rounds neither q nor the probabilities to FP8. A query with nothing to
+    attend to gives zeros, and a sequence that has `overflowed` gives NaN. The cache is a constant to autodiff.
 
     Args:
-        q: [batch, tokens, heads, width] in bf16, f16 or f32. The result has its shape and type. Each KV head serves as
-            many neighbouring heads of q.
-        cache: With these tokens' keys and values already in it.
+        q: `[batch, tokens, heads, width]` in bf16, f16 or f32. Each KV head serves `heads / kv_heads` neighbouring
+            heads of q.
+        cache: One that has these tokens' keys and values in it already.
         scale: A positive Python number; by default `width ** -0.5`.
         local_window_size: How many keys a query sees before its own, or `attention`'s pair that starts with that.
-        query_seq_lengths: Integers [batch]: the `counts` of that append. Later queries give zeros.
-        sinks: [heads]: for each head, one more score in every softmax, which has no value.
+        query_seq_lengths: Integers `[batch]`: the `counts` of that append. Later queries give zeros.
+        sinks: `[heads]`: for each head, one more score in every softmax, which has no value.
         backend: "mosaic" or "xla"; by default the fastest.
+
+    Returns:
+        An array of q's shape and type.
+
+    Example:
+        ```python
+        q, k, v = jnp.ones((3, 1, 5, 2, 64), jnp.bfloat16)
+        cache = jaxq.KVCache.empty(batch=1, capacity=128, kv_heads=2, width=64).append(k, v)
+        out = jaxq.cached_attention(q, cache)  # [1, 5, 2, 64]
+        ```
     """
     q, cache = arguments.array("q", q), checked(cache)
     batch, kv_heads, capacity, width = cache.shape

@@ -32,15 +32,25 @@ FORMATS = {"fp8": get_format("fp8_row"), "nvfp4": get_format("nvfp4"), "f32": No
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVCache:
-    """The keys and values of one attention layer: a pytree, whose shapes never change.
+    """The keys and values of one attention layer, kept in FP8 or NVFP4 between decoding steps.
+
+    It is a pytree whose shapes never change. Make one with `empty`, and read it with `cached_attention`.
 
     Attributes:
-        key_parts: The bits of the keys' codes and scales, each [batch, kv_heads, capacity, ...]. `keys` views them.
+        key_parts: The bits of the keys' codes and scales, each `[batch, kv_heads, capacity, ...]`. `keys` views them.
         value_parts: The same for the values.
-        lengths: int32 [batch]: how many tokens each sequence has been given. To forget the last ones, lower it with
+        lengths: int32 `[batch]`: how many tokens each sequence has been given. To forget the last ones, lower it with
             `dataclasses.replace`.
         format: "fp8", "nvfp4", "f32", or None for bf16.
-        centre: None, or f32 [batch, kv_heads, width], which is subtracted from keys before they are rounded.
+        centre: None, or f32 `[batch, kv_heads, width]`, which is subtracted from keys before they are rounded.
+
+    Example:
+        ```python
+        k, v = jnp.ones((2, 1, 5, 2, 64), jnp.bfloat16)
+        cache = jaxq.KVCache.empty(batch=1, capacity=128, kv_heads=2, width=64, format="fp8")
+        cache = cache.append(k, v)
+        assert cache.lengths.tolist() == [5]
+        ```
     """
 
     key_parts: Parts
@@ -51,7 +61,7 @@ class KVCache:
 
     @classmethod
     def empty(cls, batch: int, capacity: int, kv_heads: int, width: int, format: str | None = "fp8") -> Self:
-        """With room for `capacity` tokens in each sequence. `format` is "fp8", "nvfp4", "f32", or None for bf16."""
+        """Makes a cache with room for `capacity` tokens a sequence, in "fp8", "nvfp4", "f32", or with None in bf16."""
         for name, size in (("batch", batch), ("capacity", capacity), ("kv_heads", kv_heads), ("width", width)):
             if not isinstance(size, numbers.Integral) or size < 1:
                 raise ValueError(f"{name} is {size!r}, but must be a positive Python integer")
@@ -65,25 +75,28 @@ class KVCache:
 
     @property
     def keys(self) -> Operand:
-        """Less any centre: a `QArray` with an f32 scale for each token and head, or bf16. Ignore it past `lengths`."""
+        """The stored keys, less any centre: a `QArray`, or a wide array. What lies past `lengths` means nothing."""
         return reference.viewed(self.key_parts, FORMATS[self.format])
 
     @property
     def values(self) -> Operand:
+        """The stored values, laid out as `keys` are."""
         return reference.viewed(self.value_parts, FORMATS[self.format])
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of `keys`: [batch, kv_heads, capacity, width]."""
+        """The shape of `keys` and of `values`: `[batch, kv_heads, capacity, width]`."""
         shape, format = self.key_parts[0].shape, FORMATS[self.format]
         return format.values_shape(shape) if format else shape
 
     @property
     def capacity(self) -> int:
+        """How many tokens each sequence has room for."""
         return self.shape[-2]
 
     @property
     def nbytes(self) -> int:
+        """The size of all its arrays, in bytes."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
@@ -92,7 +105,7 @@ class KVCache:
         return self.lengths > self.capacity
 
     def centred_on(self, k: ArrayLike, counts: ArrayLike | None = None) -> Self:
-        """A cache whose empty sequences will store their keys less the mean of these, such as a prompt's.
+        """Returns a cache whose empty sequences will store their keys less the mean of these, such as a prompt's.
 
         What all keys share then costs no accuracy. It appends nothing, and the arguments are as for `append`.
         """
@@ -102,22 +115,22 @@ class KVCache:
     def append(
         self, k: ArrayLike, v: ArrayLike, counts: ArrayLike | None = None, *, backend: str | None = None
     ) -> Self:
-        """A cache with these tokens after each sequence's own. It is written in place if `jit` is given it to donate.
+        """Returns a cache with these tokens after each sequence's own.
 
-        Tokens that do not fit raise ValueError. Under `jit` they are left out, and the sequence has `overflowed`.
+        It is written in place if `jit` is given the cache to donate.
 
         Args:
-            k: [batch, tokens, kv_heads, width] in f32, f16 or bf16.
-            v: The same.
-            counts: Integers [batch]: how many of each sequence's tokens are real. The rest, at the end, are padding.
+            k: `[batch, tokens, kv_heads, width]` in f32, f16 or bf16.
+            v: Like k.
+            counts: Integers `[batch]`: how many of each sequence's tokens are real. The rest, at the end, are padding.
             backend: "mosaic" or "xla"; by default the fastest.
+
+        Raises:
+            ValueError: If the tokens do not fit. Under `jit` they are left out, and the sequence has `overflowed`.
         """
         k, counts = _checked_keys(checked(self), k, counts)
-        v, tokens, capacity = (
-            arguments.shaped("v", arguments.array("v", v), k.shape, "that of k"),
-            k.shape[1],
-            self.capacity,
-        )
+        v = arguments.shaped("v", arguments.array("v", v), k.shape, "that of k")
+        tokens, capacity = k.shape[1], self.capacity
         if tokens > capacity and counts is None:
             raise ValueError(f"k has {tokens} tokens, but the cache's capacity is {capacity}; make a larger cache")
         if arguments.is_visible(self.lengths) and arguments.is_visible(counts):
@@ -126,11 +139,11 @@ class KVCache:
         return type(self)(keys, values, lengths, self.format, self.centre)
 
     def dequantize(self, dtype: DTypeLike = BF16) -> tuple[jax.Array, jax.Array]:
-        """The keys and the values, [batch, capacity, kv_heads, width], with zeros past each sequence's end."""
+        """Decodes the keys and the values to `[batch, capacity, kv_heads, width]`, with zeros past `lengths`."""
         return _dequantize(arguments.dtype("dtype", dtype), checked(self))
 
     def specs(self, batch: Hashable = None, heads: Hashable = None) -> PyTree:
-        """The `PartitionSpec` of each leaf, for `shard_map`, given the mesh axes that split sequences and heads."""
+        """Returns each leaf's `PartitionSpec`, for `shard_map`, given the mesh axes that split sequences and heads."""
         return jax.tree.map(lambda leaf: PartitionSpec(*(batch, heads)[: leaf.ndim]), self)
 
 
