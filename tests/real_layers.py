@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.support import ROOT
+from tests.support import ROOT, yardstick_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = ["0.self_attn.q_proj", "11.mlp.gate_proj", "11.mlp.up_proj", "11.mlp.down_proj", "29.self_attn.o_proj"]
@@ -24,10 +24,9 @@ def load():
 
 
 def _capture():
+    text = yardstick_text().read_text()[:4000]
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    ids = transformers.AutoTokenizer.from_pretrained(MODEL)((ROOT / "jaxq/cli/sample.txt").read_text()[:4000])[
-        "input_ids"
-    ]
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text)["input_ids"]
     tensors = {}
     for name in LAYERS:
         layer = model.model.layers.get_submodule(name)

@@ -23,6 +23,13 @@ every_backend = pytest.mark.parametrize("backend", ["xla", "triton", "mosaic"])
 _REPEATED = "fp8_e5m2", "mxfp8", "nvfp4_16x16", "mxfp6_e3m2", "int4_1x128"
 
 
+def yardstick_text():
+    """The file on which the expected figures of real models were measured. The test is skipped without it."""
+    if not (path := pathlib.Path("/usr/share/common-licenses/GPL-3")).exists():
+        pytest.skip(f"needs {path}")
+    return path
+
+
 def swept_formats(*quick):
     """With some names, all others are slow."""
     slow = [pytest.mark.slow] if quick else []

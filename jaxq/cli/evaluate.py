@@ -36,7 +36,10 @@ def evaluate(
     reference: Annotated[
         str | None, typer.Option(help="The original of a quantized MODEL, to compare it with.")
     ] = None,
-    text: Annotated[Path | None, typer.Option(help="A UTF-8 file to predict. By default the GPL, version 3.")] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(help="A UTF-8 file to predict. By default a model-written sample of mixed prose and code."),
+    ] = None,
     tokens: Annotated[int, typer.Option(min=2, help="How many tokens of the text to use, at most.")] = 4096,
     window: Annotated[int, typer.Option(min=2, help="The length of each independent window.")] = 1024,
     as_json: AsJson = False,
@@ -103,7 +106,8 @@ def evaluate(
         rows = [dataclasses.asdict(result, dict_factory=_finite_or_null) for result in results]
         print(json.dumps({"model": model, "tokens": count, "results": rows}, indent=2))
     else:
-        output.print(f"{model}: {count} tokens on {first.model.device}, computed in f32\n")
+        source = text or "model-written sample text"
+        output.print(f"{model}: {count} tokens of {source} on {first.model.device}, computed in f32\n")
         _print_tables(results)
 
 

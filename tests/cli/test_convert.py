@@ -292,9 +292,8 @@ def test_transformers_finds_the_perplexity_that_eval_reports(name, jaxq_command,
     pytest.importorskip("compressed_tensors")
     assert jaxq_command("convert", real_model, tmp_path, "--format", name)[0] == 0
     [result] = json.loads(jaxq_command("eval", tmp_path, "--tokens", 256, "--json")[1])["results"]
-    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)((ROOT / "jaxq/cli/sample.txt").read_text()[:4000])[
-        "input_ids"
-    ]
+    text = (ROOT / "jaxq/cli/sample.txt").read_text("utf-8")[:4000]
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)(text)["input_ids"]
     ids = torch.tensor([ids[:256]])
     decoded = transformers.CompressedTensorsConfig(run_compressed=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(

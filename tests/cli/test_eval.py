@@ -5,6 +5,8 @@ import tokenizers
 import torch
 import transformers
 
+from tests.support import yardstick_text
+
 TEXT = "the quick brown fox\njumps over the lazy dog\n" * 5
 
 
@@ -29,7 +31,8 @@ def test_the_published_yardstick(jaxq_command, real_model):
         "fp8_128x128": (16.897, 0.0129, 31.55),
         "nvfp4": (19.867, 0.1976, 20.47),
     }
-    status, printed, _ = jaxq_command("eval", real_model, "--formats", "fp8_128x128", "nvfp4", "--json")
+    options = "--text", yardstick_text(), "--formats", "fp8_128x128", "nvfp4", "--json"
+    status, printed, _ = jaxq_command("eval", real_model, *options)
     assert status == 0
     for result, (name, (perplexity, kl, sqnr)) in zip(json.loads(printed)["results"], yardstick.items(), strict=True):
         assert result["format"] == name
@@ -40,7 +43,8 @@ def test_the_published_yardstick(jaxq_command, real_model):
 
 @pytest.mark.network
 def test_what_an_fp8_cache_and_fp8_attention_cost(jaxq_command, real_model):
-    printed = jaxq_command("eval", real_model, "--cache", "fp8", "--attention", "fp8", "--tokens", 512, "--json")[1]
+    options = "--text", yardstick_text(), "--cache", "fp8", "--attention", "fp8", "--tokens", 512, "--json"
+    printed = jaxq_command("eval", real_model, *options)[1]
     _, cache, attention = json.loads(printed)["results"]
     assert 0.003 < cache["kl"] <= 0.012
     assert 0.003 < attention["kl"] <= 0.015
@@ -58,7 +62,7 @@ def test_a_cache_and_attention_have_rows(jaxq_command, tiny_model):
 def test_tables_for_a_folder(jaxq_command, tiny_model):
     status, printed, _ = jaxq_command("eval", tiny_model, "--formats", "fp8,mxfp4:floor", "--tokens", 33)
     assert status == 0
-    assert "[bold]: 32 tokens" in printed.replace("\n", "")
+    assert "[bold]:32tokensofmodel-writtensampletext" in "".join(printed.split())
     assert "mxfp4:floor" in printed
     assert "transformer.h.0." in printed
 

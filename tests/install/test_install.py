@@ -74,7 +74,8 @@ def from_git_with_torch(tmp_path_factory):
 def test_the_wheel_holds_both_packages_with_their_data_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    data = {"jaxq/ops/matmul/mosaic/packed/tiles.csv", "jaxq/cli/sample.txt", "jaxq/py.typed", "torch_bridge/py.typed"}
+    data = {"jaxq/ops/matmul/mosaic/packed/tiles.csv", "jaxq/py.typed", "torch_bridge/py.typed"}
+    data |= {"jaxq/cli/sample.txt", "jaxq/cli/sample.md"}
     sources = [path for package in ("jaxq", "torch_bridge") for path in (ROOT / package).rglob("*.py")]
     assert names == data | {path.relative_to(ROOT).as_posix() for path in sources}
 
