@@ -45,6 +45,11 @@ def infinity_to_nan(x: jax.Array) -> jax.Array:
     return nan_unless(magnitude(x) < INFINITY, x)
 
 
+def up_to_a_power_of_two(x: jax.Array) -> jax.Array:
+    """The least one that is not below x, which is positive and normal."""
+    return from_bits((to_bits(x) + FRACTION) & ~FRACTION)
+
+
 def shift_to_nearest_even(significand: jax.Array, places: jax.Array) -> jax.Array:
     """`significand / 2**places`, rounded. `places` is at least 1."""
     below_half = (1 << (places - 1)) - 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import PartitionSpec
 
 from jaxq.formats.typing import PyTree
 
@@ -51,3 +52,15 @@ def only_derivative(function: Callable[..., jax.Array], like: jax.ShapeDtypeStru
         return zeros(*primals), jax.jvp(of_moving, [{index: primals[index] for index in moving}], [moving])[1]
 
     return zeros(*leaves)
+
+
+def split_of(array: jax.Array) -> PartitionSpec:
+    """Over Explicit axes."""
+    return jax.typeof(array).sharding.spec
+
+
+def split_as(gradient: PyTree, spec: PartitionSpec | None) -> PyTree:
+    """An operand that was sliced to fit the other needs its gradient whole."""
+    if gradient is None or spec is None or (sharding := jax.typeof(gradient).sharding).spec == spec:
+        return gradient
+    return jax.sharding.reshard(gradient, sharding.update(spec=spec))

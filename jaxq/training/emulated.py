@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats.bits import FRACTION, from_bits, to_bits
+from jaxq.formats.bits import up_to_a_power_of_two
 from jaxq.formats.dtypes import BF16, F32
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.rotation import hadamard_transform
@@ -33,7 +33,7 @@ def quantized_weight(layer: Layer, w: jax.Array) -> QArray:
     w = w.T if layer.transposed else w
     if format.two_level:
         scale = shared_maximum(target.run(quantizers.outer_scale, w, format=format), layer.split("NK"))
-        scale = from_bits((to_bits(scale) + FRACTION) & ~FRACTION)
+        scale = up_to_a_power_of_two(scale)
     return quantize_on(target, format, None, w, scale, None)
 
 

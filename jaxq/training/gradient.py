@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from typing import NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxq.formats.typing import PyTree
 from jaxq.runtime import arguments
-from jaxq.runtime.gradients import varying_alike
+from jaxq.runtime.gradients import split_as, split_of, varying_alike
 from jaxq.training.passes import backward, forward
 from jaxq.training.recipes import Recipe, get_recipe
 from jaxq.training.rounded import SharedInput
@@ -82,13 +83,9 @@ def linear(
     if state is not None and len(state.shape) > 2:
         raise ValueError(f"state has shape {state.shape}, that of a stack; pass this layer's, as in state.at[index]")
     scales = None if state is None else scales_of(state[...], recipe)
-    specs = tuple(None if each is None else spec_of(each) for each in (shared.values, w, bias))
+    specs = tuple(None if each is None else split_of(each) for each in (shared.values, w, bias))
     static = _Static(recipe, bool(transposed), axis_name, backend, w.dtype, None if bias is None else bias.dtype, specs)
     return _linear(static, *varying_alike((shared, w, bias)), scales, state, key)
-
-
-def spec_of(array: jax.Array) -> PartitionSpec:
-    return jax.typeof(array).sharding.spec
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -113,7 +110,7 @@ def _forward(
     state: jax.Ref | None,
     key: jax.Array | None,
 ) -> tuple[jax.Array, PyTree]:
-    jax.jit(refuse_tangents)(x.values, w)  # Under vmap, custom_jvp alone takes no NumPy array.
+    refuse_tangents((x.values, w))
     y, saved = forward(x, w, bias, scales=scales, **static.options)
     return y, (saved, scales, state, key)
 
@@ -129,22 +126,22 @@ def _backward(static: _Static, residuals: PyTree, g: jax.Array) -> tuple[PyTree,
     return SharedInput(dx, None, static.recipe), dw, dbias, None, None, None
 
 
-def split_as(gradient: PyTree, spec: PartitionSpec | None) -> PyTree:
-    """An operand that was sliced to fit the other needs its gradient whole."""
-    if gradient is None or spec is None or (sharding := jax.typeof(gradient).sharding).spec == spec:
-        return gradient
-    return jax.sharding.reshard(gradient, sharding.update(spec=spec))
-
-
 _linear.defvjp(_forward, _backward)
 
 
+def refuse_tangents(arrays: PyTree) -> PyTree:
+    """The same arrays. A pass is itself differentiated only for a second derivative, and then this raises."""
+    return _without_derivative(jax.tree.map(jnp.asarray, arrays))  # Under vmap, custom_jvp takes no NumPy array.
+
+
 @jax.custom_jvp
-def refuse_tangents(*_arrays: jax.Array) -> float:
-    """The passes are differentiated only for a second derivative."""
-    return 0.0
+def _without_derivative(arrays: PyTree) -> PyTree:
+    return arrays
 
 
-@refuse_tangents.defjvp
+@_without_derivative.defjvp
 def _(_primals: object, _tangents: object) -> NoReturn:
-    raise TypeError("training.linear has no second derivative, which rounding would make zero; use jaxq.linear")
+    raise TypeError(
+        "jaxq.training has no second derivative, which rounding would make zero; "
+        "use jaxq.linear, jaxq.grouped_linear or jaxq.moe"
+    )

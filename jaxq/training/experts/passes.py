@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxq.ops.matmul.ragged.reference import in_blocks, unchanged
 from jaxq.ops.matmul.ragged.rows import Rows, take
 from jaxq.training.experts import steps
 from jaxq.training.experts.rounding import Emulated, InBf16, Rounded, Use
+from jaxq.training.gradient import refuse_tangents
 from jaxq.training.saved import SAVED_NAMES
 
 _GRADIENT = Use(by_row=True, by_column=True, is_gradient=True)
@@ -42,21 +43,10 @@ def _differentiable(
     """The first arguments of both passes are static."""
     function = jax.custom_vjp(lambda *args: forward(*args, keeps=False)[0], nondiff_argnums=tuple(range(static)))
     function.defvjp(
-        lambda *args: forward(*args[:static], *_only_once(args[static:]), keeps=True),
-        lambda *args: backward(*args[:-1], _only_once(args[-1])),
+        lambda *args: forward(*args[:static], *refuse_tangents(args[static:]), keeps=True),
+        lambda *args: backward(*args[:-1], refuse_tangents(args[-1])),
     )
     return function
-
-
-@jax.custom_jvp
-def _only_once(arrays: PyTree) -> PyTree:
-    """The passes themselves are differentiated only for a second derivative."""
-    return arrays
-
-
-@_only_once.defjvp
-def _(_primals: object, _tangents: object) -> NoReturn:
-    raise TypeError("trained experts have no second derivative; use jaxq.moe or jaxq.grouped_linear")
 
 
 def _linear_forward(

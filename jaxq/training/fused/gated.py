@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxq.formats.dtypes import F32
 from jaxq.formats.typing import PyTree
-from jaxq.runtime.gradients import varying_alike
+from jaxq.runtime.gradients import split_as, split_of, varying_alike
 from jaxq.training import shards
 from jaxq.training.fused import producers
 from jaxq.training.fused.casting import rounded_gradients, shared_input
-from jaxq.training.gradient import linear, refuse_tangents, spec_of, split_as
+from jaxq.training.gradient import linear, refuse_tangents
 from jaxq.training.layer import Layer
 from jaxq.training.passes import forward
 from jaxq.training.rounded import SharedInput
@@ -29,7 +29,7 @@ class _Static(NamedTuple):
 def swiglu(layer: Layer, x: SharedInput, weights: Pair) -> SharedInput:
     if not layer.recipe.on_fp8_cores:
         return SharedInput(_joined(*(linear(x, w, **layer.options) for w in weights)), None, layer.recipe)
-    static = _Static(layer, tuple(w.dtype for w in weights), tuple(map(spec_of, (x.values, *weights))))
+    static = _Static(layer, tuple(w.dtype for w in weights), tuple(map(split_of, (x.values, *weights))))
     hidden, projected = _swiglu(static, *varying_alike((x, weights)))
     return shared_input(layer, hidden, producers.swiglu, projected)
 
@@ -47,7 +47,7 @@ def _swiglu(static: _Static, x: SharedInput, weights: Pair) -> tuple[jax.Array, 
 
 
 def _forward(static: _Static, x: SharedInput, weights: Pair) -> tuple[tuple[jax.Array, Pair], PyTree]:
-    jax.jit(refuse_tangents)(x.values, *weights)
+    refuse_tangents((x.values, weights))
     (gate, up), saved = zip(*(forward(x, w, **static.layer.options) for w in weights), strict=True)
     return (_joined(gate, up), (gate, up)), (saved, gate, up)
 

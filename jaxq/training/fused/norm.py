@@ -9,9 +9,10 @@ from jax import lax
 from jaxq.formats.bits import from_bits, magnitude
 from jaxq.formats.minifloat import widen
 from jaxq.formats.typing import PyTree
+from jaxq.runtime.gradients import split_as, split_of
 from jaxq.training.fused import producers
 from jaxq.training.fused.casting import shared_input
-from jaxq.training.gradient import refuse_tangents, spec_of, split_as
+from jaxq.training.gradient import refuse_tangents
 from jaxq.training.layer import Layer
 from jaxq.training.rounded import SharedInput
 
@@ -21,7 +22,7 @@ def rms_norm(layer: Layer, x: jax.Array, scale: jax.Array, eps: float) -> Shared
     wide, wide_scale = widen(lax.stop_gradient(x)), _as_a_row(widen(lax.stop_gradient(scale)), x)
     factors = lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
     peaks = magnitude(from_bits(magnitude(wide * wide_scale).max(-1, keepdims=True, initial=0)) * factors)
-    values = _normed(spec_of(scale), x, factors, scale)
+    values = _normed(split_of(scale), x, factors, scale)
     return shared_input(layer, values, producers.normed, (x, factors, scale), peaks)
 
 
@@ -35,7 +36,7 @@ def _normed(_scale_spec: jax.P, x: jax.Array, factors: jax.Array, scale: jax.Arr
 
 
 def _forward(scale_spec: jax.P, *operands: jax.Array) -> tuple[jax.Array, PyTree]:
-    jax.jit(refuse_tangents)(*operands)  # A second derivative would take the factors for constants.
+    refuse_tangents(operands)  # A second derivative would take the factors for constants.
     return _normed(scale_spec, *operands), operands
 
 
