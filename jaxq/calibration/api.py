@@ -75,7 +75,7 @@ def _checked_fit(
     w: ArrayLike, format: str | Format, hessian: ArrayLike | None, scale: ArrayLike | None
 ) -> tuple[QArray, str | None]:
     format = get_format(format)
-    w = arguments.quantizable(w, format)
+    w = arguments.quantizable(w, format, "w")
     if w.ndim != 2:
         raise ValueError(f"w has shape {w.shape}, but must be [N, K]; map fit over a stack")
     if hessian is not None:

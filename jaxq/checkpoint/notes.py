@@ -5,9 +5,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-import numpy as np
-
 from jaxq.checkpoint.location import Json
+from jaxq.formats.elements import ElementType
 from jaxq.formats.format import FORMATS, Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.plan import Stacking
@@ -97,4 +96,4 @@ def from_json(section: Json, quantized: Collection[str]) -> Notes:
 def _format_to_json(format: Format) -> str | Json:
     if FORMATS.get(format.name) == format:
         return format.name
-    return {key: value.name if isinstance(value, np.dtype) else value for key, value in vars(format).items()}
+    return {key: value.name if isinstance(value, ElementType) else value for key, value in vars(format).items()}

@@ -23,7 +23,7 @@ from jaxq.checkpoint.opening import open_checkpoint
 from jaxq.checkpoint.spool import write_shards
 from jaxq.checkpoint.staging import is_weights, staged
 from jaxq.formats.dtypes import F32, FP8_DTYPES
-from jaxq.formats.format import Format
+from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import QArray
 from jaxq.plan import fused_with, stack_of
 from jaxq.plan.architectures import architecture_of
@@ -90,15 +90,16 @@ def encode(
 ) -> tuple[Tensors, Json | None]:
     """What `save` would write, for a framework that writes the files: each tensor, and the `quantization_config`."""
     _check_dialect(dialect)
+    tensors = with_stacks_parted(tensors)
     encoder = _Encoder(dialect, dict(config or {}), notes.notes_of(tensors))
     stored = {name: value for group in encoder.encode(tensors) for name, value in group.items()}
     return stored, encoder.config().get("quantization_config")
 
 
-def can_save(format: Format, shape: Sequence[int], dialect: str = "compressed-tensors") -> bool:
+def can_save(format: str | Format, shape: Sequence[int], dialect: str = "compressed-tensors") -> bool:
     """Whether a dialect holds a matrix of this format and shape."""
     _check_dialect(dialect)
-    return not WRITERS[dialect].objection(format, tuple(shape))
+    return not WRITERS[dialect].objection(get_format(format), tuple(shape))
 
 
 def _check_dialect(dialect: str) -> None:

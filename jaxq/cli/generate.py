@@ -61,10 +61,11 @@ def generate(
             decoder = jaxq.models.load(checkpoint, format=formats, act_format=activations, dtype=dtype)
             options = Options(top_k=top_k, top_p=top_p, key=seed, cache_format=cache, capacity=capacity)
             jaxq.models.generate(decoder, [ids[:1]], 1, temperature=temperature, **options)  # It compiles.
-            columns = jaxq.models.stream(decoder, [ids], max_new_tokens, temperature=temperature, **options)
+        start = time.perf_counter()
+        columns = jaxq.models.stream(decoder, [ids], max_new_tokens, temperature=temperature, **options)
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from error
-    start, tokens, shown = time.perf_counter(), [], ""
+    tokens, shown = [], ""
     for [latest] in columns:
         tokens.append(int(latest))
         text = tokenizer.decode([each for each in tokens if each not in decoder.config.end_tokens])

@@ -65,11 +65,10 @@ class Gptq:
             module = layer.modules()[own]
             if isinstance(module, Mixture):
                 rows = (_input_of(config, own, layer, x) for x in inputs)
-                self._hessian_of = functools.partial(_expert_hessian, _slots(config, module, rows))
+                self._hessian_of = functools.partial(_mixture_hessian, _slots(config, module, rows))
             elif name in self._plan.formats:
                 if name == fused_with(name, self._plan.formats)[0]:  # The others of its group have the same input.
-                    hessians, amaxes = zip(*(_moments(_input_of(config, own, layer, x)) for x in inputs), strict=True)
-                    hessian, amax = functools.reduce(jnp.add, hessians), float(max(amaxes))
+                    hessian, amax = _summed_moments(_input_of(config, own, layer, x) for x in inputs)
                 self._hessian_of, self.amaxes[f"{prefix}.{own}"] = {name: hessian}.get, amax
                 layer = layer.with_modules({own: dataclasses.replace(module, weight=cast(QArray, self.tensors[name]))})
 
@@ -94,6 +93,14 @@ def _input_of(config: Config, name: str, layer: Layer, x: jax.Array) -> jax.Arra
     return seen[0].reshape(-1, seen[0].shape[-1])
 
 
+def _summed_moments(batches: Iterable[jax.Array]) -> tuple[jax.Array, float]:
+    """`x.T @ x` and the largest magnitude. Reading the latter waits for each batch, so their moments never pile up."""
+    hessian, amax = jnp.zeros((), F32), 0.0
+    for moments, own in map(_moments, batches):
+        hessian, amax = hessian + moments, float(jnp.maximum(amax, own))
+    return hessian, amax
+
+
 @jax.jit
 def _moments(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.matmul(rows.T, rows, precision="highest"), jnp.abs(rows).max()
@@ -109,9 +116,11 @@ def _slots(config: Config, mixture: Mixture, batches: Iterable[jax.Array]) -> li
     return [np.concatenate(each) for each in zip(*map(of_batch, batches), strict=True)]
 
 
-def _expert_hessian(all_slots: Sequence[np.ndarray], name: str) -> np.ndarray:
+def _mixture_hessian(all_slots: Sequence[np.ndarray], name: str) -> np.ndarray:
     """A token counts by its routing weight, as its error will. In NumPy, since each expert has its own shape."""
     (x, ids, weights, hidden), (*_, expert, projection, _) = all_slots, name.split(".")
+    if not expert.isdecimal():  # The router, which sees every token.
+        return x.T @ x
     tokens, slots = np.nonzero(ids == int(expert))
     rows = (hidden[tokens, slots] if projection == "down_proj" else x[tokens]) * weights[tokens, slots, None]
     return rows.T @ rows

@@ -1,7 +1,7 @@
 """`Decoder`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import jax
@@ -118,9 +118,7 @@ class Decoder:
 
         The arrays of an adapter that is a pytree, such as a `jax.tree_util.Partial`, become leaves of the model.
         """
-        modules = self.modules()
-        if unknown := [name for name in adapters if name not in modules]:
-            raise ValueError(f"the model has no module {unknown[0]!r}; `model.modules()` lists them")
+        modules = self._modules_with(adapters)
 
         def adapted(module: Linear | Mixture, adapter: Adapter) -> Linear | Mixture:
             adapter = jax.tree_util.Partial(adapter) if jax.tree_util.all_leaves([adapter]) else adapter
@@ -129,6 +127,8 @@ class Decoder:
         return self.with_modules({name: adapted(modules[name], each) for name, each in adapters.items()})
 
     def with_modules(self, modules: Mapping[str, Linear | Mixture]) -> Self:
+        self._modules_with(modules)
+
         def replaced(number: int, layer: Layer) -> Layer:
             return layer.with_modules(
                 {name: modules.get(f"{layer_name(number)}.{name}", own) for name, own in layer.modules().items()}
@@ -139,6 +139,12 @@ class Decoder:
     @property
     def nbytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def _modules_with(self, names: Iterable[str]) -> dict[str, Linear | Mixture]:
+        modules = self.modules()
+        if unknown := [name for name in names if name not in modules]:
+            raise ValueError(f"the model has no module {unknown[0]!r}; `model.modules()` lists them")
+        return modules
 
     def __repr__(self) -> str:
         return f"Decoder({self.config.model_type}, {len(self.layers)} layers)"

@@ -119,7 +119,7 @@ class Mixture:
     name: str = dataclasses.field(default="mlp.experts", metadata=_STATIC)
 
     def route(self, config: Config, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each token's experts, and their weights."""
+        """Each token's experts and their weights. `jaxq.route` takes no packed router, and always renormalizes."""
         logits = self.router(x, dtype=np.dtype(np.float32))
         best, ids = lax.top_k(logits, config.top_k)
         return ids, jnp.exp(best - jax.nn.logsumexp(best if config.renormalizes else logits, -1, keepdims=True))

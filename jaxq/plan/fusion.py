@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 import numpy as np
 
 from jaxq.formats.dtypes import E4M3, largest
-from jaxq.formats.format import Format
+from jaxq.formats.format import Format, get_format
 from jaxq.plan.architectures import FUSED
 
 
@@ -17,7 +17,7 @@ def fused_with(name: str, names: Container[str]) -> list[str]:
     return [each for each in (f"{parent}{member}.weight" for member in group) if each in names] or [name]
 
 
-def shared_global_scale(amaxes: Iterable[float], format: Format) -> float | None:
+def shared_global_scale(amaxes: Iterable[float], format: str | Format) -> float | None:
     """The `scale` for fused weights, given their largest magnitudes. None leaves it to `quantize`."""
-    scale = np.float32(max(amaxes)) / np.float32(format.codes.largest * largest(E4M3))
+    scale = np.float32(max(amaxes)) / np.float32(get_format(format).codes.largest * largest(E4M3))
     return float(scale) if 0 < scale < np.inf else None

@@ -114,10 +114,10 @@ def out_dtype_for(
     return dtype("out_dtype", default if value is None else value, dtypes)
 
 
-def quantizable(x: object, format: Format) -> jax.Array:
-    x = array("x", x)
+def quantizable(x: object, format: Format, name: str = "x") -> jax.Array:
+    x = array(name, x)
     if objection := format.cannot_pack(x.shape[-1]):
-        raise ValueError(f"x has shape {x.shape}, but {objection}")
+        raise ValueError(f"{name} has shape {x.shape}, but {objection}")
     return x
 
 

@@ -105,5 +105,7 @@ def test_a_stack_under_jit_keeps_its_type_and_a_fixed_global_scale():
 def test_bad_calls():
     with pytest.raises(ValueError, match=r"hessian has shape \(1024, 72\).*x.T @ x"):
         fit(W, "nvfp4", hessian=X)
+    with pytest.raises(ValueError, match=r"w has shape \(2, 3\), but nvfp4 packs"):
+        jaxq.calibration.fit(np.ones((2, 3), np.float32), "nvfp4")
     with pytest.raises(ValueError, match="map fit over a stack"):
         fit(W[None], "nvfp4")

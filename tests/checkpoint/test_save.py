@@ -171,3 +171,21 @@ def test_a_refused_save_leaves_nothing(tensors, options, message, tmp_path):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxq.save(tensors(), tmp_path / "new", **options)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_format_of_ones_own_for_activations_comes_back(tmp_path):
+    own = jaxq.Format("mx_e3m0", jaxq.SmallFloat(3, 0), (1, 32), ml_dtypes.float8_e8m0fnu, "rceil")
+    jaxq.save(jaxq.quantize_weights({"m.weight": W}, "fp8", act_format=own), tmp_path)
+    assert jaxq.load(tmp_path).notes.act_formats == {"m": own}
+
+
+def test_encode_gives_what_save_writes_for_an_exported_stack(tmp_path):
+    tensors = jaxq.Notes(is_trained=True).on({"m.weight": jaxq.quantize(W.reshape(2, 80, 256), "mxfp4")})
+    jaxq.save(tensors, tmp_path)
+    (stored, settings), shards = jaxq.encode(tensors), jaxq.Shards(tmp_path)
+    assert (set(stored), settings) == (set(shards), jaxq.load(tmp_path).config["quantization_config"])
+    assert_same_bits(stored["m.1.weight_packed"], shards["m.1.weight_packed"].read())
+
+
+def test_can_save_takes_a_name():
+    assert [jaxq.can_save("nvfp4", (8, 32)), jaxq.can_save("nvfp4", (8, 24))] == [True, False]

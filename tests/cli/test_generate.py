@@ -1,11 +1,14 @@
 """`jaxq generate`."""
 
 import json
+import types
 
 import pytest
 import torch
 import transformers
 
+import jaxq
+from jaxq.cli import generate
 from tests.models.families import saved_with_tokenizer
 
 pytestmark = pytest.mark.unoptimized
@@ -33,11 +36,14 @@ def test_smollm2s_greedy_reply_is_transformers(jaxq_command, real_model):
 
 
 @pytest.mark.slow
-def test_the_reply_follows_the_template_and_stays_text(jaxq_command, tiny_model):
+def test_the_reply_follows_the_template_and_stays_text(jaxq_command, tiny_model, monkeypatch):
+    seconds, stream = [], jaxq.models.stream  # Only reading the prompt takes time.
+    monkeypatch.setattr(generate, "time", types.SimpleNamespace(perf_counter=lambda: sum(seconds)))
+    monkeypatch.setattr(jaxq.models, "stream", lambda *args, **options: seconds.append(4) or stream(*args, **options))
     status, printed, errors = jaxq_command("generate", tiny_model, "[é5]\x1b [é6]\x1b", "--max-new-tokens", 10)
     assert status == 0
     assert printed.split() == [rf"[é{each}]\x1b" for each in greedy_reply(tiny_model, "[é5]\x1b [é6]\x1b", 10)]
-    assert "10 tokens at" in errors
+    assert "10 tokens at 2.5 a second" in errors
     assert "cut off" in errors
 
 

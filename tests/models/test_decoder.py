@@ -97,6 +97,8 @@ def test_adapters_have_gradients(tmp_path):
     assert_close(jax.jit(jax.grad(loss))(jnp.zeros((64, 128))), peer.get_submodule(name).weight.grad.numpy(), 1e-2)
     with pytest.raises(ValueError, match="no module 'q_proj'"):
         model.with_adapters({"q_proj": jnp.sin})
+    with pytest.raises(ValueError, match="no module 'q_proj'"):
+        model.with_modules({"q_proj": model.modules()[name]})
 
 
 @pytest.mark.parametrize(
