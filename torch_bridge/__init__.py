@@ -1,4 +1,8 @@
-"""jaxq for PyTorch."""
+"""jaxq for PyTorch: its ops on tensors, layers that use them, and the conversion of whole models.
+
+The ops take CPU and CUDA tensors, and work under autograd, `torch.compile` and CUDA graphs. Each has the arguments of
+its namesake in `jaxq`, but for `axis_name`, with a `QTensor` in place of a `QArray`. A bad call raises RuntimeError.
+"""
 
 from importlib.util import find_spec
 

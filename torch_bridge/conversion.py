@@ -26,7 +26,18 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def plan_model(model: nn.Module, format: jaxq.plan.Formats, *, skip: Iterable[str] | None = None) -> jaxq.plan.Plan:
-    """What `quantize_model` would do. Print it for a table. The model may be on the meta device."""
+    """Tells what `quantize_model` would do with these arguments, and changes nothing.
+
+    The model may be on the meta device.
+
+    Returns:
+        A `Plan`. Print it for a table of the formats, the bytes saved, and why each wide weight stays so.
+
+    Example:
+        ```python
+        print(torch_bridge.plan_model(torch.nn.Sequential(torch.nn.Linear(32, 8)), "nvfp4"))
+        ```
+    """
     with as_runtime_errors():
         return jaxq.plan.make_plan(weights_of(model), format, skip=skip)
 
@@ -41,11 +52,12 @@ def quantize_model(
     static_activations: bool = False,
     progress: Progress | None = None,
 ) -> Model:
-    """Packs a model's linear layers and experts, in place, and returns it. On an error nothing changes.
+    """Packs the weights of a model's linear layers and experts, in place. On an error nothing changes.
 
     Args:
-        model: Its `nn.Linear`s, and transformers' `Conv1D`s and stacked experts, are converted. Subclasses, which may
-            do more, are not. A layer that was trained in this format keeps the weight that it was trained with.
+        model: Its `nn.Linear`s and transformers' `Conv1D`s become `QuantizedLinear`s, and transformers' stacked experts
+            become `PackedExperts`. Subclasses, which may do more, are left. A layer that was trained in this format
+            keeps the weight that it was trained with.
         format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
         act_format: Quantizes each layer's input too.
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them. They replace
@@ -54,6 +66,15 @@ def quantize_model(
             keywords. "gptq" takes `sample_batches(model)`, and "search" only searches scales, which needs no data.
         static_activations: Fixes each linear layer's scale for `act_format`, from its largest input in the batches.
         progress: In a calibration, is called with the number of modules that are done, and their total.
+
+    Returns:
+        The same model.
+
+    Example:
+        ```python
+        model = torch.nn.Sequential(torch.nn.Linear(32, 8))
+        y = torch_bridge.quantize_model(model, "nvfp4")(torch.randn(4, 32))
+        ```
     """
     with as_runtime_errors():
         act_format = None if act_format is None else jaxq.get_format(act_format)
@@ -82,7 +103,21 @@ def quantize_model(
 
 
 def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] | None = None) -> Model:
-    """`quantize_model` for `RotatedLinear`s. Experts and norms stay, and tied layers each hold their own codes."""
+    """Replaces a model's linear layers with `RotatedLinear`s, whose weights and inputs are in 4 bits, in place.
+
+    Args:
+        model: Its experts and norms stay as they are. Tied layers each get their own codes.
+        seed: That of the rotations.
+        skip: As for `quantize_model`.
+
+    Returns:
+        The same model.
+
+    Example:
+        ```python
+        model = torch_bridge.rotate_model(torch.nn.Sequential(torch.nn.Linear(32, 8)))
+        ```
+    """
     plan, spared = _plan(model, "mxfp4", skip, lambda _: "stacked experts")
     _refuse_shards(model, plan)
     _convert_linear_layers(model, functools.partial(rotated_linear, seed=seed), plan, spared, "codes")
@@ -92,12 +127,24 @@ def rotate_model(model: Model, *, seed: int = 0, skip: Iterable[str] | None = No
 def train_model(
     model: Model, recipe: str | jaxq.training.Recipe, *, skip: Iterable[str] | None = None, fp8_gather: bool = True
 ) -> Model:
-    """Converts a model's linear layers and experts, in place, and returns it. Its parameters stay the same.
+    """Has a model's linear layers and experts train in a narrow format, in place. Its parameters stay the same.
 
-    They become `TrainingLinear`s and, in a recipe that `jaxq.training.moe` takes, `TrainingExperts`.
-    `skip` is `quantize_model`'s. With a recipe that has a history, call `advance` after each update.
+    Args:
+        model: Its linear layers become `TrainingLinear`s. transformers' stacked experts become `TrainingExperts`, in a
+            recipe that `jaxq.training.moe` takes. `fully_shard` may come before or after.
+        recipe: One of `jaxq.training.recipe_names()`, or a `Recipe`. If it has a history, call `advance` after each
+            update.
+        skip: As for `quantize_model`.
+        fp8_gather: Whether `fully_shard` gathers weights as FP8, in the recipes where that is exact.
 
-    `fully_shard` may come before or after. It gathers weights as FP8 where that is exact, unless `fp8_gather` is False.
+    Returns:
+        The same model.
+
+    Example:
+        ```python
+        model = torch_bridge.train_model(torch.nn.Sequential(torch.nn.Linear(32, 16)), "fp8")
+        model(torch.randn(8, 32)).sum().backward()
+        ```
     """
     with as_runtime_errors():
         recipe = jaxq.training.get_recipe(recipe)
@@ -114,10 +161,18 @@ def train_model(
 
 
 def export(model: nn.Module) -> dict[str, Exported]:
-    """A model's state for `jaxq.save`, on the CPU. A converted layer's weight is rounded, and [out, in].
+    """Gathers a model's state on the CPU, for `jaxq.save`. Every rank of a sharded model must call it.
 
-    Packed experts come as each one's matrices, and a `RotatedLinear` as the fields of its `RotatedArray`. The
-    weights carry `jaxq.Notes`, such as the activations' formats. Every rank of a sharded model must call it.
+    Returns:
+        The tensors by name. A converted layer's weight is a `QArray` of `[out, in]`, exactly as its forward pass sees
+        it. Packed experts come as each one's matrices, and a `RotatedLinear` as the fields of its `RotatedArray`. The
+        weights carry `jaxq.Notes`, such as the activations' formats.
+
+    Example:
+        ```python
+        model = torch_bridge.quantize_model(torch.nn.Sequential(torch.nn.Linear(32, 8)), "nvfp4")
+        jaxq.save(torch_bridge.export(model), "packed")
+        ```
     """
     tensors, notes = state_of(model := private.unwrapped(model))
     if model in outermost_models(model):

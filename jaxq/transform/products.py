@@ -11,7 +11,8 @@ from jax import lax
 
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import names_of, shardings_of, spec_of
-from jaxq.ops.matmul.api import batched_linear, linear, linear_on
+from jaxq.ops.matmul.api import batched_linear, linear
+from jaxq.ops.matmul.shards import linear_on
 from jaxq.runtime.dispatch import target_for
 from jaxq.runtime.groups import Groups
 from jaxq.runtime.shapes import as_rows

@@ -71,14 +71,27 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def sample_batches(
     model: nn.Module, *, sequences: int = 64, length: int = 256, seed: int = 0, progress: Progress | None = None
 ) -> list[dict[str, PyTree]]:
-    """Text that one of transformers' causal language models writes by itself, each sequence from a random first token.
+    """Has a language model write text of its own, as batches for a calibration that needs no data.
+
+    Each sequence starts from a random token.
 
     Args:
-        model: Its temperature, top-k and the like are ignored, so that the text is as varied as its predictions.
+        model: One of transformers' causal language models. Its temperature, top-k and the like are ignored, so that
+            the text is as varied as its predictions.
         sequences: How many. They are written side by side.
         length: Of each, in tokens, if the model takes so many.
         seed: The same one gives the same text on the same machine.
         progress: Is called with the number of tokens that each has so far, and `length`.
+
+    Returns:
+        The model's keywords for each batch, with `input_ids` of `[8 or fewer, length]`.
+
+    Example:
+        ```py
+        model = torch_bridge.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        batches = torch_bridge.sample_batches(model, sequences=16)
+        torch_bridge.quantize_model(model, "nvfp4", calibration=batches)
+        ```
     """
     config: PyTree = getattr(model, "config", None)
     if not getattr(model, "can_generate", bool)() or config.is_encoder_decoder:

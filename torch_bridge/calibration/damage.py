@@ -18,16 +18,28 @@ from torch_bridge.runtime.typing import PyTree
 def measure_damage(
     model: nn.Module, quantized: nn.Module, batches: Iterable[inputs.Batch], *, seed: int = 0
 ) -> dict[str, float]:
-    """For each converted module, the KL divergence of each prediction that rounding it alone would cause.
+    """Estimates how much each converted module harms a model's predictions, to find those that need more bits.
 
-    It is a second-order estimate, from one backward pass for each batch: half the squared product of each row's error
-    with the gradient there, for labels that are drawn from the model's own predictions.
+    The estimate is of the second order, from one backward pass for each batch: half the squared product of each row's
+    error with the gradient there, for labels that are drawn from the model's own predictions.
 
     Args:
         model: The original. It returns logits, or something that has `logits`.
         quantized: A converted copy.
         batches: As `quantize_model` takes them.
         seed: For the labels.
+
+    Returns:
+        By each converted module's name, the KL divergence of a prediction that rounding it alone would cause.
+
+    Example:
+        ```python
+        import copy
+
+        model = torch.nn.Sequential(torch.nn.Linear(32, 8))
+        quantized = torch_bridge.quantize_model(copy.deepcopy(model), "nvfp4")
+        damage = torch_bridge.measure_damage(model, quantized, [torch.randn(4, 32)])
+        ```
     """
     kinds = QuantizedLinear, PackedExperts, RotatedLinear
     layers = {name: each for name, each in quantized.named_modules() if isinstance(each, kinds)}

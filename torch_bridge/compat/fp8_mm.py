@@ -14,21 +14,21 @@ _BF16, _E4M3, _F32 = torch.bfloat16, torch.float8_e4m3fn, torch.float32
 
 
 def fp8_mm(a: Tensor, b: Tensor, sx: Tensor, sw: Tensor) -> Tensor:
-    """bf16 [M, K] by bf16 [N, K], each quantized with its scale, to bf16 [M, N]."""
+    """Quantizes bf16 `[M, K]` and bf16 `[N, K]`, each with its scale, and multiplies them to bf16 `[M, N]`."""
     _check_matrices(_BF16, a=a, b=b)
     _check_scalars(a, sx=sx, sw=sw)
     return _quantized_product(a, b, sx, sw)
 
 
 def fp8_mm_prequant(a8: Tensor, b8: Tensor, scale: Tensor) -> Tensor:
-    """E4M3 [M, K] by E4M3 [N, K], times `scale`, to bf16 [M, N]."""
+    """Multiplies E4M3 `[M, K]` by E4M3 `[N, K]`, and by `scale`, to bf16 `[M, N]`."""
     _check_matrices(_E4M3, a8=a8, b8=b8)
     _check_scalars(a8, scale=scale)
     return _product(a8, b8, scale, 1.0, _BF16)
 
 
 def fp8_mm_prequant_fp8(a8: Tensor, b8: Tensor, scale: Tensor, out_scale: Tensor) -> Tensor:
-    """The same times `out_scale`, rounded once to E4M3."""
+    """Multiplies E4M3 `[M, K]` by E4M3 `[N, K]`, and by both scales, to `[M, N]`, which is rounded once to E4M3."""
     _check_matrices(_E4M3, a8=a8, b8=b8)
     _check_scalars(a8, scale=scale, out_scale=out_scale)
     return _product(a8, b8, scale, out_scale, _E4M3)
@@ -45,7 +45,10 @@ def fp8_linear_forward_scaled(
     amax_x: Tensor,
     amax_w: Tensor,
 ) -> Tensor:
-    """[..., K] by [N, K], plus a bias unless it is empty. The amaxes are overwritten, and the inverses ignored."""
+    """Runs a layer's forward pass in FP8, from bf16 `[..., K]` and `[N, K]` to `[..., N]`.
+
+    The bias, `[N]`, may be empty. The amaxes are overwritten, and the inverses of the scales are ignored.
+    """
     bias = None if bias is None or bias.numel() == 0 else bias
     _check_dtypes(_BF16, x=x, w=w, bias=bias)
     _check_scalars(x, sx=sx, sw=sw, amax_x=amax_x, amax_w=amax_w)
@@ -68,7 +71,10 @@ def fp8_linear_backward_scaled(
     sx_inv: Tensor,
     amax_g: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(dx, dw, db). Where `masks` holds 0, dx or dw is zeros and db is empty. `amax_g` is overwritten."""
+    """Runs a layer's backward pass in FP8, from bf16 `[..., N]`, `[..., K]` and `[N, K]` to `(dx, dw, db)`.
+
+    Where `masks` holds 0, dx or dw is zeros and db is empty. `amax_g` is overwritten, and the inverses are ignored.
+    """
     _check_dtypes(_BF16, g=g, x=x, w=w)
     _check_scalars(g, sg=sg, sw=sw, sx=sx, amax_g=amax_g)
     if len(masks) != 3:

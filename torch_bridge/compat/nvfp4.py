@@ -20,7 +20,7 @@ _WIDE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class SfLayout(enum.Enum):
-    """How `nvfp4_quantize` lays out its scales."""
+    """How `nvfp4_quantize` lays out its scales: swizzled in tiles of 128 by 4, or row by row."""
 
     layout_128x4 = 0
     layout_linear = 2
@@ -29,7 +29,7 @@ class SfLayout(enum.Enum):
 def fake_quantize(
     x: Tensor, block_out: int, block_quant: int, dst_dtype: torch.dtype | None = None, element: str = "e2m1"
 ) -> tuple[Tensor, Tensor]:
-    """x rounded with a global scale for each [block_out, block_quant] tile, and an f32 copy of x."""
+    """Returns x, `[..., K]`, rounded with a global scale for each `[block_out, block_quant]` tile, and x in f32."""
     if element not in _BY_ELEMENT:
         raise ValueError(f"element is {element!r}; use 'e2m1' or 'e4m3'")
     if block_out <= 0 or block_quant <= 0 or block_quant % 16:
@@ -49,7 +49,10 @@ def nvfp4_quantize(
     sf_vec_size: int = 16,
     enable_pdl: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Packed codes, uint8 [M, K / 2], and E4M3 scales as uint8. `a_global_sf` is 2688 / amax, and divides."""
+    """Quantizes 16-bit `[M, K]` to packed codes, uint8 `[M, K / 2]`, and E4M3 scales as uint8.
+
+    `a_global_sf` is `2688 / amax`, the reciprocal of the global scale.
+    """
     if do_shuffle or sf_vec_size != 16:
         raise ValueError(f"do_shuffle is {do_shuffle} and sf_vec_size {sf_vec_size}; only False and 16 are supported")
     if a.dtype not in _WIDE_DTYPES[:2]:
@@ -75,7 +78,10 @@ def e2m1_and_ufp8sf_scale_to_float(
     ufp8_type: int = 1,
     is_sf_swizzled_layout: bool = True,
 ) -> Tensor:
-    """f32 [M, K] on the CPU. `global_scale` multiplies. The scales are E4M3, or E8M0 if `ufp8_type` is 0."""
+    """Decodes packed codes, uint8 `[M, K / 2]`, to f32 `[M, K]` on the CPU.
+
+    `global_scale` multiplies. The scales are E4M3, or E8M0 if `ufp8_type` is 0.
+    """
     if packed.ndim != 2 or ufp8_type not in (0, 1):
         raise ValueError(
             f"packed has shape {list(packed.shape)} and ufp8_type is {ufp8_type}; use [M, K / 2], and 0 or 1"

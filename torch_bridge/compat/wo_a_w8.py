@@ -23,7 +23,7 @@ _twins: dict[int, QTensor] = {}  # By the address of the weight.
 
 
 def make_twin(w: Tensor) -> tuple[Tensor, Tensor] | None:
-    """E4M3 [G, R, D] and E8M0 bytes [G, R / 32, D / 32] with exactly the values of bf16 w, or else None."""
+    """Packs bf16 `[G, R, D]` as E4M3 and E8M0 bytes `[G, R / 32, D / 32]`, or returns None if that is not exact."""
     if w.dtype != torch.bfloat16 or w.ndim != 3 or w.shape[1] % 32 or w.shape[2] % 32:
         raise ValueError(
             f"w is {w.dtype} {list(w.shape)}, but must be bfloat16 [G, R, D], with R and D multiples of 32"
@@ -33,7 +33,10 @@ def make_twin(w: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def register_twin(w: Tensor) -> bool:
-    """Lets the patched kernels use a twin in this weight's place, while its memory lives. Repeat it if w changes."""
+    """Lets the patched kernels use a twin in this weight's place while its memory lives, and tells if it has one.
+
+    Repeat it if w changes.
+    """
     view = _wo_a_view(w)
     twin = None if view is None else make_twin(view)
     _twins.pop(w.data_ptr(), None)
@@ -44,7 +47,7 @@ def register_twin(w: Tensor) -> bool:
 
 
 def _wo_a_view(w: object) -> Tensor | None:
-    """[G, 1024, 4096], for a bf16 tensor with that many elements and G from 1 to 8."""
+    """Views a bf16 tensor as `[G, 1024, 4096]`, with G from 1 to 8, or returns None if it cannot be."""
     if not isinstance(w, Tensor) or w.dtype != torch.bfloat16:
         return None
     groups, rest = divmod(w.numel(), _ROWS * _DEPTH)

@@ -14,16 +14,22 @@ from torch_bridge.runtime.buckets import bucket
 
 
 class PackedCache(Cache):
-    """Keys and values in "fp8" or "nvfp4", or with None in bf16, for a causal model or its `generate`.
+    """A cache for a transformers model or its `generate`, which keeps keys and values in FP8 or NVFP4.
 
     Under one of jaxq's attention implementations they are read as they are stored. Under any other, each layer's are
     decoded for each step, which saves the memory but no time.
 
     Args:
-        config: The model's own, which tells its attention implementation.
-        format: As for `KVCache`.
+        config: That of a decoder-only model. It must be the model's own, which tells its attention implementation.
+        format: "fp8", "nvfp4", "f32", or None for bf16.
         capacity: The tokens that it first has room for. Each time that it grows, it is copied and compiles anew.
         centred: Whether keys are stored less the mean of the prompt's, as by `KVCache.centred_on`.
+
+    Example:
+        ```py
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="jaxq")
+        reply = model.generate(**inputs, past_key_values=torch_bridge.PackedCache(model.config, "fp8"))
+        ```
     """
 
     def __init__(

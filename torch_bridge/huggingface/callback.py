@@ -8,11 +8,19 @@ from torch_bridge.nn.scaling import advance
 
 
 class DelayedScalingCallback(TrainerCallback):
-    """Calls `advance` after each update, before the `Trainer` evaluates or saves. Pass it in `callbacks`."""
+    """Has transformers' `Trainer` call `advance` after each update, before it evaluates or saves.
+
+    Example:
+        ```py
+        model = torch_bridge.train_model(model, "fp8_delayed")
+        trainer = transformers.Trainer(model, args, callbacks=[torch_bridge.DelayedScalingCallback()])
+        ```
+    """
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **objects: object
     ) -> None:
+        """Ends the step, and shares its amaxes between the `Trainer`'s ranks."""
         model = objects["model"]
         assert isinstance(model, nn.Module)
         # Callbacks get the model without its `DistributedDataParallel`, which spans all ranks.

@@ -18,8 +18,16 @@ class JaxqConfig(QuantizationConfigMixin):
     Args:
         format: As for `quantize_model`; each weight is quantized as it is read. None is for a checkpoint that is
             quantized already.
-        act_format: Likewise, or for such a checkpoint as for `load_model`.
-        skip: Likewise.
+        act_format: As for `quantize_model`, or for a quantized checkpoint as for `load_model`.
+        skip: As for `quantize_model`.
+
+    Example:
+        ```py
+        from transformers import AutoModelForCausalLM
+
+        name, settings = "HuggingFaceTB/SmolLM2-135M-Instruct", torch_bridge.JaxqConfig("nvfp4")
+        model = AutoModelForCausalLM.from_pretrained(name, quantization_config=settings)
+        ```
     """
 
     checkpoint: jaxq.Checkpoint | None = None  # `load_model`'s, which has opened it.
@@ -41,7 +49,7 @@ class JaxqConfig(QuantizationConfigMixin):
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
 
     def to_dict(self) -> dict[str, PyTree]:
-        """For display. What `save_pretrained` writes describes the weights themselves."""
+        """Returns the settings, for display. What `save_pretrained` writes describes the weights themselves."""
 
         def named(format: PyTree) -> PyTree:
             return (

@@ -28,20 +28,31 @@ def load_model(
     token: str | bool | None = None,
     model_class: type | None = None,
 ) -> "transformers.PreTrainedModel":
-    """A transformers model whose quantized linear layers and experts stay packed.
+    """Loads a checkpoint as a transformers model, whose quantized linear layers and experts stay packed.
 
-    It runs no remote code.
+    It runs no remote code. A quantized weight that fits no packed layer is decoded, with a warning.
 
     Args:
         path_or_hub_id: As for `jaxq.load`.
-        dtype: That of everything else; by default the config's, or else the file's.
+        dtype: That of everything that is not packed; by default the config's, or else the file's.
         device: Where the model ends up.
         act_format: Quantizes the packed layers' inputs too. "fp8" with FP8 weights, and "nvfp4" with NVFP4 weights,
             use the checkpoint's static scales where it has them. By default, what jaxq noted when it saved the model.
         revision: As for `jaxq.load`.
-        token: Likewise.
+        token: As for `jaxq.load`.
         model_class: A transformers class or auto class. By default a causal language model where the files make one,
             and otherwise the class that the config names.
+
+    Returns:
+        The model, in evaluation mode.
+
+    Raises:
+        jaxq.CheckpointError: If the files lack a tensor that the model needs, or have one of another shape.
+
+    Example:
+        ```py
+        model = torch_bridge.load_model("folder/from/jaxq-convert", device="cuda")
+        ```
     """
     try:
         import transformers  # Optional, and slow to import.

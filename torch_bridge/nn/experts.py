@@ -30,7 +30,17 @@ _stack = define_op("Experts", _stack_in_jax, differentiable=False)
 
 
 class Experts(nn.Module):
-    """`jaxq.Experts` as a module, whose `forward(x, ids, weights)` is `moe`. It holds copies of the weights."""
+    """A mixture-of-experts layer: [`jaxq.Experts`][] as a module, of tensors or `QTensor`s, which it copies.
+
+    Wide weights and biases become its parameters, and each quantized weight a `PackedWeight`.
+
+    Example:
+        ```python
+        experts = torch_bridge.Experts(*(torch_bridge.quantize(w, "mxfp4") for w in torch.randn(3, 4, 32, 32)))
+        x, router = torch.randn(2, 32), torch.randn(4, 32)
+        y = experts(x, *torch_bridge.route(x, router, top_k=2))  # [2, 32]
+        ```
+    """
 
     gate_up: PackedWeight | nn.Parameter
     down: PackedWeight | nn.Parameter
@@ -55,7 +65,7 @@ class Experts(nn.Module):
 
     @classmethod
     def from_jax(cls, experts: jaxq.Experts) -> Self:
-        """Of what `jaxq.load_experts` returns, say."""
+        """Copies a `jaxq.Experts`, such as `jaxq.load_experts` returns."""
         arrays = experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias
         gate_up, down, gate_up_bias, down_bias = (None if each is None else to_torch(each) for each in arrays)
         shared = None if experts.shared is None else cls.from_jax(experts.shared)
@@ -64,6 +74,7 @@ class Experts(nn.Module):
         return module
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Runs `moe` on tokens `[..., H]`, with their experts' ids and weights, both `[..., k]`."""
         inputs = x, ids, weights
         if torch.compiler.is_compiling() or self.shared is not None or not _are_on_a_gpu(inputs):
             return self._moe(*inputs)
@@ -73,6 +84,7 @@ class Experts(nn.Module):
         return shortcut.call(self._moe, (gate_up[0], down[0], self.variant), inputs, stored)
 
     def stacked(self) -> Stacked:
+        """Returns its weights, biases and variant, as the arguments of `jaxq.Experts.from_stacked`."""
         gate_up, down = [each() if isinstance(each, PackedWeight) else each for each in (self.gate_up, self.down)]
         shared = None if self.shared is None else self.shared.stacked()
         return Stacked(gate_up, down, self.gate_up_bias, self.down_bias, shared, self.variant)

@@ -21,7 +21,21 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class PackedWeight(KeepsBits):
-    """A QTensor's parts as buffers. They are viewed as integers, so that `model.half()` leaves them alone."""
+    """A `QTensor` as a module, so that it is part of a model's state and moves with it.
+
+    Its parts are buffers, which are viewed as integers so that `model.half()` leaves them alone.
+
+    Args:
+        q: What to hold. Its tensors are copied.
+
+    Attributes:
+        codes: The bits of q's codes.
+        scales: The bits of its scales.
+        global_scale: None, or the bits of its global scale.
+        encoding: Text that names the element, the block and the scales' type, so that another format's state is
+            refused.
+        format: That of q.
+    """
 
     codes: torch.Tensor
     scales: torch.Tensor
@@ -38,6 +52,7 @@ class PackedWeight(KeepsBits):
         self.register_buffer("encoding", torch.tensor(list(_encoding(q.format)), dtype=torch.uint8, device=q.device))
 
     def forward(self) -> QTensor:
+        """Returns the `QTensor`, as a view of the buffers."""
         global_scale = None if self.global_scale is None else self.global_scale.view(torch.float32)
         return QTensor(
             self.codes.view(self._codes_dtype), self.scales.view(self._scales_dtype), global_scale, self.format
@@ -55,7 +70,24 @@ def as_stored(packed: object) -> tuple[Hashable, list[torch.Tensor | None]] | No
 
 
 class QuantizedLinear(KeepsBits, nn.Linear):
-    """Stands in for an `nn.Linear`. Gradients reach its input and its bias."""
+    """An `nn.Linear` whose weight stays packed, as `quantize_model` makes it. Gradients reach its input and its bias.
+
+    Args:
+        packed: The weight, `[out, in]`.
+        bias: None, or `[out]`. It is shared, and not copied.
+        dtype: The model's type, in which `weight` is decoded.
+        act_format: Quantizes the input too.
+        act_scale: A fixed scale for that, as an f32 scalar.
+
+    Attributes:
+        was_conv1d: Whether it replaced a transformers `Conv1D`, whose weight is `[in, out]`.
+
+    Example:
+        ```python
+        packed = torch_bridge.PackedWeight(torch_bridge.quantize(torch.randn(8, 32), "nvfp4"))
+        y = torch_bridge.QuantizedLinear(packed, None, torch.float32)(torch.randn(4, 32))  # [4, 8]
+        ```
+    """
 
     bias: nn.Parameter
     act_scale: torch.Tensor | None
@@ -81,7 +113,7 @@ class QuantizedLinear(KeepsBits, nn.Linear):
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
-        """In the model's type, decoded only if its values are used. A write to it makes the layer an `nn.Linear`."""
+        """The weight, `[out, in]`, decoded only if its values are used. A write makes the layer an `nn.Linear`."""
         q, witness = self.packed(), self._dtype_witness
         if torch.compiler.is_compiling():
             return ops.dequantize(q, witness.dtype)
@@ -96,10 +128,10 @@ class QuantizedLinear(KeepsBits, nn.Linear):
         return DecodedWeight.of(witness, q.shape, decode, widen)
 
     def reset_parameters(self) -> None:
-        """It stays as it is, since only loading can fill a packed weight."""
+        """Does nothing, since only loading can fill a packed weight."""
 
     def unpacked(self) -> nn.Module:
-        """The layer that it stands in for, to load a state into."""
+        """Returns the layer that it stands in for, uninitialized, to load a state into."""
         with torch.device("meta"):
             layer: nn.Module = nn.Linear(self.in_features, self.out_features, self.bias is not None)
             if self.was_conv1d:
@@ -109,6 +141,7 @@ class QuantizedLinear(KeepsBits, nn.Linear):
         return layer.to(self._dtype_witness.dtype).to_empty(device=self._dtype_witness.device)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Maps `[..., in]` to `[..., out]`."""
         if torch.compiler.is_compiling():
             return self._product(x)
         own = private.members(self)

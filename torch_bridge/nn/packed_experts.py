@@ -16,10 +16,13 @@ from torch_bridge.runtime.typing import PyTree
 
 
 class PackedExperts(Experts):
-    """Stands in for the module in which transformers stacks a layer's experts, and is called as that is.
+    """What `quantize_model` puts in place of the module in which transformers stacks a layer's experts.
 
-    It is `moe` if the module's activation is an `ExpertVariant`'s and `moe` takes the `act_format`. Otherwise it is two
-    `grouped_linear`s around the module's own activation.
+    Attributes:
+        source: The module that it replaced, on the meta device.
+        top_k: How many experts a token has, if the model says so.
+        is_fused: Whether it runs `moe`, which needs an `ExpertVariant`'s activation and an `act_format` that `moe`
+            takes. Otherwise it runs two `grouped_linear`s around the module's own activation.
     """
 
     source: nn.Module  # On the meta device, and no child.
@@ -36,11 +39,13 @@ class PackedExperts(Experts):
 
     @property
     def num_experts(self) -> int:
+        """How many experts the layer has."""
         return len(self.source.get_parameter(stacks.DOWN))
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
+        """Takes tokens `[T, H]` with ids and weights `[T, k]`, or Llama 4's `[E * T, H]` alone, already weighted."""
         if top_k_index is None or top_k_weights is None:
             own = functools.partial(PackedExperts.forward, self)
             return stacks.of_every_token(own, hidden_states, self.num_experts, self.top_k)
@@ -53,12 +58,12 @@ class PackedExperts(Experts):
         return (parts.float() * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 
     def unpacked(self) -> nn.Module:
-        """The module that it stands in for, to load a state into."""
+        """Returns the module that it stands in for, uninitialized, to load a state into."""
         return stacks.emptied(self.source, self._dtype_witness.device, self._dtype_witness.dtype)
 
     @torch.no_grad()
     def decoded(self) -> nn.Module:
-        """That module, with the rounded weights."""
+        """Returns the module that it stands in for, with the rounded weights."""
         module, layer, stacking = self.unpacked(), self.stacked(), stacks.stacking_of(self.source)
         assert stacking
         for name, parameter in module.named_parameters():

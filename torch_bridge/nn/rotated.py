@@ -9,14 +9,25 @@ from torch_bridge.ops.rotated import dequantize_rotated, described, quantize_rot
 
 
 class RotatedLinear(KeepsBits):
-    """An RMSNorm, if it has a `norm_weight`, and then a linear layer, with weights and activations in 4 bits.
+    """A linear layer with its weight and its input in rotated 4-bit codes, after an RMSNorm if it has a `norm_weight`.
 
     Args:
-        weight: [out, in]. Only its codes are kept.
-        bias: [out]. A parameter is shared, and not copied.
-        norm_weight: [in], likewise. It multiplies, so pass `1 + weight` for a norm like Gemma's.
+        weight: `[out, in]`. Only its codes are kept.
+        bias: `[out]`. A parameter is shared, and not copied.
+        norm_weight: `[in]`, likewise. It multiplies, so pass `1 + weight` for a norm like Gemma's.
         rms_eps: The RMSNorm's epsilon.
-        seed: The rotation's. The state dict holds the rotation itself.
+        seed: That of the rotation. The state dict holds the rotation itself.
+
+    Attributes:
+        codes: The weight's, uint8 `[out, in / 2]`.
+        norms: The lengths of its rows, as the bits of f32 `[out]`.
+        permutation: The rotation's, int32 `[in]`.
+        signs: The rotation's, int8 `[in]`.
+
+    Example:
+        ```python
+        y = torch_bridge.RotatedLinear(torch.randn(8, 32))(torch.randn(4, 32))  # [4, 8]
+        ```
     """
 
     codes: Tensor
@@ -54,14 +65,16 @@ class RotatedLinear(KeepsBits):
         self.register_load_state_dict_post_hook(follow_assigned_state)
 
     def quantized_weight(self) -> RotatedArray:
+        """Returns the weight as a `RotatedArray`, which is a view of the buffers."""
         return RotatedArray(self.codes, self.norms.view(torch.float32), self.permutation, self.signs)
 
     @property
     def weight(self) -> Tensor:
-        """Decoded anew in the model's type, for code that reads a layer's weight without calling it."""
+        """The weight, decoded anew in the model's type, for code that reads it without calling the layer."""
         return dequantize_rotated(self.quantized_weight(), self._dtype_witness.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps `[..., in]` to `[..., out]`."""
         return rotated_linear(x, self.quantized_weight(), self.bias, norm_weight=self.norm_weight, rms_eps=self.rms_eps)
 
     def extra_repr(self) -> str:

@@ -15,10 +15,19 @@ if TYPE_CHECKING:
 
 
 def advance(model: nn.Module, *, group: "ProcessGroup | None" = None) -> None:
-    """Ends a step of delayed scaling. With any other recipe it does nothing.
+    """Ends a step of delayed scaling. Call it after each update of the weights. With other recipes it does nothing.
 
-    Given a `DistributedDataParallel` or a model under `fully_shard`, on every rank, it first shares their amaxes, in
-    one all-reduce for each axis of the mesh. With a `group`, it shares them between those ranks instead.
+    Args:
+        model: From `train_model`. For a `DistributedDataParallel` or a model under `fully_shard`, call it on every
+            rank: it first shares their amaxes, in one all-reduce for each axis of the mesh.
+        group: Shares the amaxes between these ranks instead.
+
+    Example:
+        ```python
+        model = torch_bridge.train_model(torch.nn.Sequential(torch.nn.Linear(32, 16)), "fp8_delayed")
+        model(torch.randn(8, 32)).sum().backward()
+        torch_bridge.advance(model)  # After `optimizer.step()`.
+        ```
     """
     layers = [each for each in model.modules() if isinstance(each, TrainingLinear) and each.scaling is not None]
     if not layers:

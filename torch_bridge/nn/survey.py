@@ -17,7 +17,14 @@ _PLAIN_SUBCLASSES = ("FalconLinear",)
 
 
 def linear_weight(module: nn.Module) -> torch.Tensor | None:
-    """The [out, in] weight of a layer that `quantize_model` can convert, else None."""
+    """Returns the weight of a layer that `quantize_model` can convert, as `[out, in]`, and None for any other module.
+
+    Example:
+        ```python
+        assert torch_bridge.linear_weight(torch.nn.Linear(32, 8)).shape == (8, 32)
+        assert torch_bridge.linear_weight(torch.nn.Embedding(8, 32)) is None
+        ```
+    """
     if isinstance(module, TrainingLinear):
         return module.matrix()
     if "weight" not in dict(module.named_parameters(recurse=False)):  # A hook, such as spectral_norm's, computes it.

@@ -48,6 +48,7 @@ class Training(KeepsBits):
             mark_shard(self)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps `[..., in]` to `[..., out]`."""
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         is_recorded = torch.is_grad_enabled()
@@ -59,11 +60,11 @@ class Training(KeepsBits):
         return passes.Linear.apply(x, self.matrix(), self.bias, self.scaling, self.recipe, saving)
 
     def matrix(self) -> Tensor:
-        """The weight as [out, in]."""
+        """Returns the wide weight as `[out, in]`, whichever way round it is held."""
         return self.weight.t() if self.is_transposed else self.weight
 
     def quantized_weight(self) -> QTensor:
-        """What the next call multiplies by."""
+        """Returns the rounded weight by which the next call multiplies, `[out, in]`."""
         if fsdp.is_sharded(self.weight) or isinstance(self.weight, gathering.GatheredWeight):
             raise RuntimeError("the weight is sharded; call export(model) on every rank")
         return rounded_as_by(self, self.matrix())
@@ -72,7 +73,7 @@ class Training(KeepsBits):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.recipe.weight.name}"
 
     def reset_parameters(self) -> None:
-        """As `nn.Linear` does, and the history starts anew."""
+        """Draws new parameters as `nn.Linear` does, and starts the history anew."""
         nn.init.kaiming_uniform_(self.matrix(), a=math.sqrt(5))
         if self.bias is not None:
             nn.init.uniform_(self.bias, -(self.in_features**-0.5), self.in_features**-0.5)
@@ -89,11 +90,14 @@ class Training(KeepsBits):
 
 
 class TrainingLinear(Training, nn.Linear, metaclass=abc.ABCMeta):  # type: ignore[misc]
-    """Stands in for an `nn.Linear` or a transformers `Conv1D`, whose parameters it takes over.
+    """An `nn.Linear` that trains in a narrow format, as `train_model` makes it: [`jaxq.training.linear`][] as a module.
 
-    Under autocast the input is cast, and the weight is rounded from its own type.
+    It takes over the parameters of an `nn.Linear` or a transformers `Conv1D`, which stay wide. Under autocast the input
+    is cast, and the weight is rounded from its own type.
 
     Attributes:
+        recipe: How its three products are rounded.
+        is_transposed: Whether the weight is `[in, out]`, as a `Conv1D`'s is.
         scaling: None, or for a recipe with a history, its state. It is viewed as integers, so that `half()` spares it.
         gathers_fp8: Whether FSDP2 would gather the weight as FP8. `train_model` decides that.
     """

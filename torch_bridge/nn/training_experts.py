@@ -33,6 +33,7 @@ class TrainingExperts(nn.Module):
 
     @property
     def recipe(self) -> Recipe:
+        """How its products are rounded."""
         return self._kind.recipe
 
     @property
@@ -45,18 +46,19 @@ class TrainingExperts(nn.Module):
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
+        """Takes tokens `[T, H]` with ids and weights `[T, k]`, or Llama 4's `[E * T, H]` alone, already weighted."""
         if top_k_index is None or top_k_weights is None:
             return stacks.of_every_token(self._moe, hidden_states, len(getattr(self, stacks.DOWN)), self._top_k)
         return self._moe(hidden_states, top_k_index, top_k_weights)
 
     def quantized_stack(self, name: str) -> QTensor:
-        """What the next call multiplies by: "gate_up_proj" as [E, 2, I, H], or "down_proj"."""
+        """Returns what the next call multiplies by: "gate_up_proj" as `[E, 2, I, H]`, or "down_proj" as `[E, H, I]`."""
         if fsdp.is_sharded(stack := self.get_parameter(name)):
             raise RuntimeError("the experts are sharded; call export(model) on every rank")
         return expert_passes.rounded_stack(stack, name, self._kind)
 
     def stacked(self, whole: Callable[[Tensor], Tensor] | None = None) -> Stacked:
-        """With the rounded weights. `whole` gathers a parameter that is sharded."""
+        """Returns what `Experts.stacked` does, with the rounded weights. `whole` gathers a sharded parameter."""
         own, kind = (
             {name: whole(each) if whole else each for name, each in self.named_parameters(recurse=False)},
             self._kind,
@@ -69,7 +71,7 @@ class TrainingExperts(nn.Module):
         return Stacked(gate_up, down, gate_up_bias, down_bias, None, kind.variant)
 
     def decoded(self) -> nn.Module:
-        """The module that it was, with the rounded weights."""
+        """Returns the module that it was, with the rounded weights."""
         return PackedExperts(self.source, self.stacked(), None, None).decoded()
 
     def extra_repr(self) -> str:

@@ -42,7 +42,17 @@ def attention(
     sinks: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`jaxq.attention`, on [batch, tokens, heads, width], which is not `scaled_dot_product_attention`'s order."""
+    """Computes attention with both of its products in a narrow format: [`jaxq.attention`][] for tensors.
+
+    They are `[batch, tokens, heads, width]`, which is not the order of `scaled_dot_product_attention`. Under autocast,
+    q, k and v are cast. Tokens are padded to buckets, so that a growing length seldom compiles.
+
+    Example:
+        ```python
+        q, k, v = torch.randn(3, 1, 16, 2, 64, dtype=torch.bfloat16)
+        out = torch_bridge.attention(q, k, v, is_causal=True)  # [1, 16, 2, 64]
+        ```
+    """
     q, k, v = under_autocast(q, k, v)
     padded_q, query_seq_lengths = _padded(q, "query_seq_lengths", query_seq_lengths)
     if _tokens_of(k) == _tokens_of(v):  # Or else padding would hide the mistake.
@@ -67,7 +77,17 @@ def attention(
 
 @dataclasses.dataclass(eq=False)
 class KVCache:
-    """`jaxq.KVCache`, with tensors for its fields. It is changed in place, so a CUDA graph can hold it."""
+    """The keys and values of one attention layer, in FP8 or NVFP4: [`jaxq.KVCache`][], with tensors for its fields.
+
+    Unlike that, it is changed in place, so a CUDA graph can hold it. For a transformers model, use `PackedCache`.
+
+    Example:
+        ```python
+        q, k, v = torch.randn(3, 1, 4, 2, 64, dtype=torch.bfloat16)
+        cache = torch_bridge.KVCache.empty(batch=1, capacity=128, kv_heads=2, width=64)
+        out = torch_bridge.cached_attention(q, cache.append(k, v))  # [1, 4, 2, 64]
+        ```
+    """
 
     key_parts: tuple[Tensor, ...]
     value_parts: tuple[Tensor, ...]
@@ -86,6 +106,7 @@ class KVCache:
         *,
         device: torch.device | str | None = None,
     ) -> Self:
+        """Makes a cache on `device`, with room for `capacity` tokens in each sequence."""
         try:
             shapes = jax.eval_shape(lambda: jaxq.KVCache.empty(batch, capacity, kv_heads, width, format))
         except ValueError as error:
@@ -97,24 +118,30 @@ class KVCache:
 
     @property
     def capacity(self) -> int:
+        """How many tokens each sequence has room for."""
         return self.key_parts[0].shape[2]
 
     @property
     def nbytes(self) -> int:
+        """The size of all its tensors, in bytes."""
         return sum(each.nbytes for each in jax.tree.leaves(_fields(self)) if isinstance(each, Tensor))
 
     @property
     def overflowed(self) -> Tensor:
+        """For each sequence, whether it was given more tokens than fit. `cached_attention` then gives it NaN."""
         return self.lengths > self.capacity
 
     def centred_on(self, k: Tensor, counts: Tensor | None = None) -> Self:
-        """Changes this cache, and returns it."""
+        """Has empty sequences store their keys less the mean of these. It changes this cache, and returns it."""
         centre = _centre(_fields(self), *_padded(k, "counts", counts))
         self.centre = centre if self.centre is None else self.centre.copy_(centre)
         return self
 
     def append(self, k: Tensor, v: Tensor, counts: Tensor | None = None, *, backend: str | None = None) -> Self:
-        """Writes into this cache, and returns it. Tokens that do not fit raise on a CPU, and overflow on a GPU."""
+        """Writes `[batch, tokens, kv_heads, width]` after each sequence's own tokens, and returns this cache.
+
+        Tokens that do not fit raise on a CPU. On a GPU they are left out, and the sequence has `overflowed`.
+        """
         if (tokens := _tokens_of(k)) > self.capacity:
             raise RuntimeError(
                 f"k has {tokens} tokens, but the cache's capacity is {self.capacity}; make a larger cache"
@@ -135,6 +162,7 @@ class KVCache:
         return self
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> tuple[Tensor, Tensor]:
+        """Decodes the keys and the values to `[batch, capacity, kv_heads, width]`, with zeros past `lengths`."""
         return _dequantize(_fields(self), dtype)
 
 
@@ -148,7 +176,7 @@ def cached_attention(
     sinks: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`jaxq.cached_attention`."""
+    """Attends from the last tokens to all that a `KVCache` holds: [`jaxq.cached_attention`][] for tensors."""
     if not isinstance(cache, KVCache):
         raise RuntimeError(f"cache is a {type(cache).__name__}; pass a KVCache, from torch_bridge.KVCache.empty")
     padded, counts = _padded(q, "query_seq_lengths", query_seq_lengths)

@@ -15,7 +15,7 @@ _markov_logits = define_op("markov_logits", jaxq.markov_logits, row_arguments=2)
 
 
 def act_qdq(x: torch.Tensor, *, backend: str | None = None) -> torch.Tensor:
-    """`jaxq.act_qdq`."""
+    """Rounds activations as DeepSeek V4.1 does: [`jaxq.act_qdq`][] for tensors."""
     return _act_qdq(x, backend=backend)
 
 
@@ -27,14 +27,14 @@ def swiglu_qdq(
     limit: float | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.swiglu_qdq`."""
+    """Applies DeepSeek V4.1's expert activation, and rounds it: [`jaxq.swiglu_qdq`][] for tensors."""
     return _swiglu_qdq(gate, up, route_weight, limit=limit, backend=backend)
 
 
 def moe_combine(
     parts: torch.Tensor, shared: torch.Tensor | None, ids: torch.Tensor, *, backend: str | None = None
 ) -> torch.Tensor:
-    """`jaxq.moe_combine`. Ids are checked on the CPU."""
+    """Adds up each token's results from its experts: [`jaxq.moe_combine`][] for tensors. Ids are checked on the CPU."""
     refuse_out_of_range("ids", ids, -1, 2**31 - 1)
     return _moe_combine(parts, shared, ids, backend=backend)
 
@@ -48,7 +48,10 @@ def markov_logits(
     *,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.markov_logits`. Tokens are checked on the CPU."""
+    """Applies DeepSeek V4.1's Markov head: [`jaxq.markov_logits`][] for tensors.
+
+    The tokens are checked on the CPU. On a GPU, one that is out of range adds nothing.
+    """
     refuse_out_of_range("prev", prev, 0, len(w1) - 1)
     return _markov_logits(base, prev, w1, w2, cache, backend=backend)
 
@@ -56,6 +59,6 @@ def markov_logits(
 def markov_cache(
     w1: torch.Tensor, w2: torch.Tensor, tokens: Iterable[int], *, backend: str | None = None
 ) -> jaxq.MarkovCache:
-    """`jaxq.markov_cache`."""
+    """Computes ahead what `markov_logits` adds: [`jaxq.markov_cache`][] for tensors, which its result holds too."""
     listed = list(tokens)
     return wrap(lambda w1, w2: jaxq.markov_cache(w1, w2, listed, backend=backend))(w1.detach(), w2.detach())

@@ -52,14 +52,17 @@ _moe_slots = define_op("moe_slots", _of_stacked(jaxq.moe_slots), differentiable=
 
 
 def moe(x: Tensor, experts: Layer | Stacked, ids: Tensor, weights: Tensor, *, backend: str | None = None) -> Tensor:
-    """`jaxq.moe`. Ids are checked on the CPU. On a GPU, one that is out of range means no expert."""
+    """Runs a mixture-of-experts layer: [`jaxq.moe`][] for tensors, with `torch_bridge.Experts` for its weights.
+
+    The ids are checked on the CPU. On a GPU, one that is out of range means no expert.
+    """
     return _moe(x, ids, weights, _checked(experts, ids), backend)
 
 
 def moe_slots(
     x: Tensor, experts: Layer | Stacked, ids: Tensor, weights: Tensor, *, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`jaxq.moe_slots`."""
+    """Runs `moe` up to its sum: [`jaxq.moe_slots`][] for tensors, with `torch_bridge.Experts` for its weights."""
     return _moe_slots(x, ids, weights, _checked(experts, ids), backend)
 
 
@@ -82,5 +85,5 @@ def route(
     top_k: int,
     variant: str | jaxq.ExpertVariant = "swiglu",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`jaxq.route`."""
+    """Chooses each token's experts and their weights: [`jaxq.route`][] for tensors."""
     return _route(x, weight, bias, top_k=top_k, variant=variant)

@@ -32,7 +32,16 @@ def linear(
     fast_accum: bool = False,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.linear`. Under autocast, x, w and bias are cast as torch's own are, and a residual keeps its type."""
+    """Computes `x @ w.T + bias`, where either operand may be a `QTensor`: [`jaxq.linear`][] for tensors.
+
+    Under autocast, x, w and the bias are cast as for torch's own `linear`, and a residual keeps its type.
+
+    Example:
+        ```python
+        x, w = torch.randn(4, 32, requires_grad=True), torch_bridge.quantize(torch.randn(8, 32), "fp8_row")
+        torch_bridge.linear(x, w, act_format="fp8_row").sum().backward()
+        ```
+    """
     cast, w, bias = under_autocast(x, w, bias)
     options = {"act_format": act_format, "act_scale": act_scale, "fast_accum": fast_accum, "backend": backend}
     if residual is None:
@@ -52,7 +61,10 @@ def swiglu_linear(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.swiglu_linear`, under autocast as `linear` is."""
+    """Runs an MLP's gate and up projections and their SwiGLU: [`jaxq.swiglu_linear`][] for tensors.
+
+    Under autocast, its operands are cast as `linear`'s are.
+    """
     return _swiglu_linear(
         *under_autocast(x, gate_up, bias),
         act_format=act_format,
@@ -70,7 +82,7 @@ def batched_linear(
     out_format: Format | None = None,
     backend: str | None = None,
 ) -> torch.Tensor | QTensor:
-    """`jaxq.batched_linear`."""
+    """Multiplies each part of an input by a weight of its own: [`jaxq.batched_linear`][] for tensors."""
     return _batched_linear(x, w, out_dtype=out_dtype, out_format=out_format, backend=backend)
 
 
@@ -84,7 +96,10 @@ def grouped_linear(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.grouped_linear`. Sizes are checked on the CPU."""
+    """Multiplies each group of rows by its own expert's weight: [`jaxq.grouped_linear`][] for tensors.
+
+    The sizes are checked on the CPU. On a GPU, a negative size counts as zero, and groups are cut off at the last row.
+    """
     if isinstance(x, (torch.Tensor, QTensor)) and isinstance(group_sizes, torch.Tensor) and group_sizes.is_cpu:
         refuse_out_of_range("group_sizes", group_sizes, 0, x.shape[0])
         refuse_out_of_range("the sum of group_sizes", group_sizes.sum(), 0, x.shape[0])

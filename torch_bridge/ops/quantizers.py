@@ -42,19 +42,34 @@ _lossless_twin = define_op("lossless_twin", jaxq.lossless_twin, differentiable=F
 def quantize(
     x: torch.Tensor, format: Format, *, scale: Scale = None, key: Seed = None, backend: str | None = None
 ) -> QTensor:
-    """`jaxq.quantize`. `key` is an integer seed."""
+    """Rounds a tensor to a narrow format, and packs it as a `QTensor`: [`jaxq.quantize`][] for tensors.
+
+    `key`, for stochastic rounding, is an integer seed.
+
+    Example:
+        ```python
+        q = torch_bridge.quantize(torch.randn(8, 32), "nvfp4")
+        values = torch_bridge.dequantize(q)
+        ```
+    """
     return _quantize(x, format, _seed(key, x), scale=scale, backend=backend)
 
 
 def from_parts(
     codes: torch.Tensor, scales: torch.Tensor | float, format: Format, *, global_scale: Scale = None
 ) -> QTensor:
-    """`jaxq.QArray.from_parts`. The tensors are copied."""
+    """Builds a `QTensor` from stored codes and scales: [`jaxq.QArray.from_parts`][] for tensors, which are copied.
+
+    Example:
+        ```python
+        q = torch_bridge.from_parts(torch.ones(8, 32).to(torch.float8_e4m3fn), 0.5, "fp8")
+        ```
+    """
     return _from_parts(codes, scales, format, global_scale=global_scale)
 
 
 def dequantize(q: QTensor, dtype: torch.dtype | None = None, *, backend: str | None = None) -> torch.Tensor:
-    """`jaxq.dequantize`."""
+    """Decodes a `QTensor` to floating point: [`jaxq.dequantize`][] for tensors."""
     return _dequantize(q, dtype, backend=backend)
 
 
@@ -68,17 +83,20 @@ def fake_quantize(
     dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`jaxq.fake_quantize`. `key` is an integer seed."""
+    """Rounds a tensor to a format's values but leaves it wide: [`jaxq.fake_quantize`][] for tensors.
+
+    `key`, for stochastic rounding, is an integer seed.
+    """
     return _fake_quantize(x, format, _seed(key, x), tile=tile, scale=scale, dtype=dtype, backend=backend)
 
 
 def amax(x: torch.Tensor, *, backend: str | None = None) -> torch.Tensor:
-    """`jaxq.amax`."""
+    """Finds the largest magnitude in a tensor: [`jaxq.amax`][] for tensors."""
     return _amax(x, backend=backend)
 
 
 def lossless_twin(
     w: torch.Tensor, format: Format = "fp8_32x32", *, backend: str | None = None
 ) -> tuple[QTensor, torch.Tensor]:
-    """`jaxq.lossless_twin`."""
+    """Packs a weight, and tells whether that loses nothing: [`jaxq.lossless_twin`][] for tensors."""
     return _lossless_twin(w, format, backend=backend)

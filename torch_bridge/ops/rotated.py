@@ -33,7 +33,7 @@ _linear = define_op("rotated_linear", _linear_in_jax, row_arguments=1, by_row=Tr
 
 
 def rotation(width: int, seed: int = 0, *, device: torch.device | str | None = None) -> Rotation:
-    """`jaxq.Rotation.from_seed`."""
+    """Draws the rotation for rows of some width: [`jaxq.Rotation.from_seed`][], with tensors on `device`."""
     return _seeded(width, seed, device)
 
 
@@ -57,7 +57,10 @@ def quantize_rotated(
     rms_eps: float = 1e-6,
     backend: str | None = None,
 ) -> RotatedArray:
-    """`jaxq.quantize_rotated`. Of the rotation's values, only the permutation's range is checked, on the CPU."""
+    """Rotates each row and codes it in 4 bits: [`jaxq.quantize_rotated`][] for tensors, which its result holds too.
+
+    A rotation comes from `torch_bridge.rotation`. Of its values, only the permutation's range is checked, on the CPU.
+    """
     if not isinstance(x, Tensor) or not x.ndim:
         raise RuntimeError(f"x is {described(x)}; pass a tensor [..., D]")
     if rotation is None:
@@ -71,7 +74,7 @@ def quantize_rotated(
 
 
 def dequantize_rotated(q: RotatedArray, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """`jaxq.dequantize_rotated`."""
+    """Decodes a `RotatedArray` of tensors, as [`jaxq.dequantize_rotated`][] does."""
     _check_rotated("q", q)
     return _dequantize((q.codes, q.norms), Rotation(q.permutation, q.signs), dtype)
 
@@ -86,7 +89,10 @@ def rotated_linear(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`jaxq.rotated_linear`, with `linear`'s autocast. Operands with different rotations give NaN."""
+    """Computes `x @ w.T + bias` with both operands in 4 bits: [`jaxq.rotated_linear`][] for tensors.
+
+    Under autocast, x and the bias are cast as `linear`'s are. Operands with different rotations give NaN.
+    """
     _check_rotated("w", w)
     x, bias = under_autocast(x, bias)
     first = ((x.codes, x.norms), Rotation(x.permutation, x.signs)) if isinstance(x, RotatedArray) else (x, None)
@@ -115,5 +121,5 @@ def rmsquant(
     *,
     backend: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`jaxq.rmsquant`."""
+    """Applies RMSNorm, rotates each row and codes it in 4 bits: [`jaxq.rmsquant`][] for tensors."""
     return _rmsquant(x, weight, permutation, signs, bounds, rms_eps=rms_eps, backend=backend)

@@ -14,7 +14,17 @@ from torch_bridge.runtime.typing import PyTree
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class QTensor:
-    """Codes with their scales. The fields are `jaxq.QArray`'s, and ops check them as they check its."""
+    """A quantized tensor, as codes with their scales: [`jaxq.QArray`][], with tensors for its fields.
+
+    `quantize` and `from_parts` make one. It is no `torch.Tensor`, so only the bridge's ops take it.
+
+    Attributes:
+        codes: The rounded values. 4-bit and 6-bit codes are packed in uint8.
+        scales: One for each block.
+        global_scale: None, or for NVFP4, the f32 factor of all the scales.
+        format: What the codes and scales mean.
+        source_dtype: The type that `dequantize` gives by default.
+    """
 
     codes: torch.Tensor
     scales: torch.Tensor
@@ -24,21 +34,26 @@ class QTensor:
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the values that it stands for."""
         *leading, width = self.codes.shape
         return torch.Size((*leading, width * 8 // _bits_of(jaxq.get_format(self.format).element.name)))
 
     @property
     def device(self) -> torch.device:
+        """Where its codes are."""
         return self.codes.device
 
     @property
     def nbytes(self) -> int:
+        """The size of its codes and scales, in bytes."""
         return sum(part.numel() * part.element_size() for part in _parts(self) if part is not None)
 
     def to(self, device: torch.device | str) -> "QTensor":
+        """Returns it on that device."""
         return self._map(lambda part: part.to(device))
 
     def detach(self) -> "QTensor":
+        """Returns it with its tensors detached from autograd's graph."""
         return self._map(torch.Tensor.detach)
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "QTensor":

@@ -21,9 +21,18 @@ def to_jax(t: QTensor) -> jaxq.QArray: ...
 @overload
 def to_jax(t: jaxq.RotatedArray) -> jaxq.RotatedArray: ...
 def to_jax(t: torch.Tensor | QTensor | jaxq.RotatedArray) -> jax.Array | jaxq.QArray | jaxq.RotatedArray:
-    """The same values in JAX, on the same device. Packed FP4 arrives as `uint8`.
+    """Hands a tensor to JAX, on the same device, and without a copy if it is contiguous and aligned.
 
-    A contiguous, aligned tensor is shared, not copied, so leave it unchanged for as long as JAX uses it.
+    So leave the tensor unchanged for as long as JAX uses it. A `QTensor` arrives as a `QArray`, a `RotatedArray` as
+    itself, and packed FP4 as `uint8`.
+
+    Raises:
+        RuntimeError: For a 64-bit type, unless `jax_enable_x64` is on.
+
+    Example:
+        ```python
+        array = torch_bridge.to_jax(torch.ones(4, 8))
+        ```
     """
     if isinstance(t, QTensor):
         return as_qarray(jax.tree.map(to_jax, t))
@@ -50,9 +59,18 @@ def to_torch(a: jaxq.QArray) -> QTensor: ...
 @overload
 def to_torch(a: jaxq.RotatedArray) -> jaxq.RotatedArray: ...
 def to_torch(a: jax.Array | jaxq.QArray | jaxq.RotatedArray) -> torch.Tensor | QTensor | jaxq.RotatedArray:
-    """The same values in torch, on the same device, once JAX has computed them.
+    """Hands an array to torch, on the same device and without a copy, once JAX has computed it.
 
-    The memory is shared, not copied, so clone the tensor before writing to it if JAX still uses the array.
+    So clone the tensor before writing to it, if JAX still uses the array. A `QArray` arrives as a `QTensor`, and a
+    `RotatedArray` as itself.
+
+    Raises:
+        RuntimeError: If the array lies on several devices.
+
+    Example:
+        ```python
+        tensor = torch_bridge.to_torch(jnp.ones((4, 8)))
+        ```
     """
     if isinstance(a, jaxq.QArray):
         return as_qtensor(jax.tree.map(to_torch, a))

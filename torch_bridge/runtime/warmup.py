@@ -23,12 +23,25 @@ _THREADS = 8  # Tracing holds the GIL, and cannot keep more compilers busy.
 
 
 def warm_up(step: Callable[..., Result], /, *args: PyTree, max_rows: int = 8192, **kwargs: PyTree) -> Result:
-    """Returns `step(*args, **kwargs)`, and compiles each op that it runs for every number of rows up to `max_rows`.
+    """Runs a step, and compiles each of its ops for every number of rows, so that later calls need not wait.
 
-    Rows are the tokens of a whole batch. The step needs at least two, and the types and modes of later calls.
+    Rows are the tokens of a whole batch. For a transformers model, the step may be `model.generate`.
+
+    Args:
+        step: What to run. It needs at least two rows, and the types, number of axes and autocast of later calls.
+        *args: The step's arguments.
+        max_rows: The most rows that a later call will have. Fewer shorten the warm-up.
+        **kwargs: The step's keywords.
+
+    Returns:
+        `step(*args, **kwargs)`.
 
     Example:
-        >>> warm_up(model.generate, prompt, max_new_tokens=2, max_rows=2048)
+        ```python
+        model = torch_bridge.quantize_model(torch.nn.Sequential(torch.nn.Linear(32, 8)), "fp8_row")
+        torch_bridge.warm_up(model, torch.randn(2, 32), max_rows=4)
+        y = model(torch.randn(3, 32))  # No compile.
+        ```
     """
     from rich.console import Console  # Slow to import.
     from rich.progress import Progress

@@ -30,11 +30,21 @@ from jaxq.runtime.shapes import as_rows
 
 
 def act_qdq(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
-    """DeepSeek V4.1's activation rounding: MXFP8 with each amax at least 1e-4. The gradient is the identity's.
+    """Rounds activations to MXFP8 and back, as DeepSeek V4.1 does before each product.
+
+    Each block's largest magnitude counts as at least 1e-4. The gradient passes straight through.
 
     Args:
-        x: [..., K] in f32, f16 or bf16, with K a multiple of 32. The result has its shape and type.
+        x: `[..., K]` in f32, f16 or bf16, with K a multiple of 32.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        An array of x's shape and type.
+
+    Example:
+        ```python
+        rounded = jaxq.act_qdq(jnp.linspace(-1, 1, 32))
+        ```
     """
     x = arguments.whole_blocks("x", arguments.array("x", x), 32)
     target = target_for("act_qdq", backend, x).on_padded_rows()
@@ -49,14 +59,25 @@ def swiglu_qdq(
     limit: float | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`act_qdq(bf16(route_weight * silu(gate) * up))`, in bf16, with the gradient of the unrounded SwiGLU.
+    """Applies DeepSeek V4.1's expert activation, and rounds the result for the down projection, in one pass.
+
+    It is `act_qdq(bf16(route_weight * silu(gate) * up))`, with the gradient of the unrounded SwiGLU.
 
     Args:
-        gate: [..., I], with I a multiple of 32. It is rounded to bf16 first, and so is `up`.
-        up: Of the same shape.
-        route_weight: [...] or [..., 1]: a factor for each row.
+        gate: `[..., I]`, with I a multiple of 32. It is rounded to bf16 first.
+        up: Like gate.
+        route_weight: `[...]` or `[..., 1]`: a factor for each row.
         limit: Caps `gate` from above and clamps `up`; DeepSeek's is 10. None, or 0 or less, does neither.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        bf16 `[..., I]`.
+
+    Example:
+        ```python
+        gate, up = jnp.ones((2, 4, 32))
+        hidden = jaxq.swiglu_qdq(gate, up, jnp.full(4, 0.5), limit=10.0)
+        ```
     """
     gate = arguments.whole_blocks("gate", arguments.array("gate", gate), 32)
     up = arguments.shaped("up", arguments.array("up", up), gate.shape, "that of gate")
@@ -86,13 +107,24 @@ def _swiglu_qdq(
 
 
 def moe_combine(parts: ArrayLike, shared: ArrayLike | None, ids: ArrayLike, *, backend: str | None = None) -> jax.Array:
-    """DeepSeek V4.1's sum, in bf16: each part is rounded to bf16, and added in f32 by ascending id, and `shared` last.
+    """Adds up each token's results from its experts, in DeepSeek V4.1's order, and so to its bits.
+
+    Each part is rounded to bf16. They are added in f32 by ascending id, and `shared` last.
 
     Args:
-        parts: [..., k, H], already weighted.
-        shared: None, or [..., H].
-        ids: Integers [..., k]. A part whose id is -1 is left out, whatever it holds.
+        parts: `[..., k, H]`, already weighted, as from `moe_slots`.
+        shared: None, or the shared expert's result, `[..., H]`.
+        ids: Integers `[..., k]`. A part whose id is -1 is left out, whatever it holds.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        bf16 `[..., H]`.
+
+    Example:
+        ```python
+        y = jaxq.moe_combine(jnp.ones((1, 3, 32)), None, jnp.array([[5, -1, 2]]))
+        assert y[0, 0] == 2
+        ```
     """
     parts = arguments.array("parts", parts, min_ndim=2)
     ids = arguments.integers("ids", ids, -1, np.iinfo(np.int32).max)
@@ -121,11 +153,11 @@ def _combine_shard(target: Target, _: Axes, parts: jax.Array, shared: jax.Array 
 
 
 class MarkovCache(NamedTuple):
-    """What `markov_logits` adds for some tokens.
+    """What `markov_logits` adds for some frequent tokens, computed ahead by `markov_cache`.
 
     Attributes:
-        slot_of_token: int32 [V]: a token's row, or -1.
-        rows: f32 [at least 1, Vr].
+        slot_of_token: int32 `[V]`: each token's place in `rows`, or -1.
+        rows: f32 `[tokens, Vr]`. It has one row even if no token is cached.
     """
 
     slot_of_token: AnyArray
@@ -141,15 +173,26 @@ def markov_logits(
     *,
     backend: str | None = None,
 ) -> jax.Array:
-    """`base + w1[prev] @ w2.T`, in f32. A row's bits do not depend on the batch, or on whether it is cached.
+    """Applies DeepSeek V4.1's Markov head, a low-rank bias from the previous token: `base + w1[prev] @ w2.T`.
+
+    A row's bits do not depend on the batch, or on whether it is cached.
 
     Args:
-        base: f32 [..., Vr].
-        prev: Tokens [...]. If they are traced, one that is out of range adds nothing.
-        w1: [V, rank].
-        w2: [Vr, rank]. It is not read for 16 rows in a run that are all cached.
+        base: The logits, f32 `[..., Vr]`, for all or part of a vocabulary of V tokens.
+        prev: The previous tokens, `[...]`. If they are traced, one that is out of range adds nothing.
+        w1: `[V, rank]`.
+        w2: `[Vr, rank]`. It is not read for 16 rows in a run that are all cached.
         cache: From `markov_cache`, on the same back end and kind of device.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        f32 `[..., Vr]`.
+
+    Example:
+        ```python
+        w1, w2 = jnp.ones((2, 10, 4))
+        logits = jaxq.markov_logits(jnp.zeros((2, 10)), jnp.array([3, 7]), w1, w2)
+        ```
     """
     base, (w1, w2) = arguments.array("base", base, (F32,)), _matrices(w1, w2)
     prev = arguments.integers("prev", prev, 0, len(w1) - 1)
@@ -166,7 +209,21 @@ def markov_logits(
 
 
 def markov_cache(w1: ArrayLike, w2: ArrayLike, tokens: Iterable[int], *, backend: str | None = None) -> MarkovCache:
-    """The rows of these tokens, in order, less repeats and those that are out of range."""
+    """Computes ahead what `markov_logits` adds after some tokens, such as the most frequent ones.
+
+    Args:
+        w1: `[V, rank]`.
+        w2: `[Vr, rank]`.
+        tokens: Those to cache. Repeats, and tokens that are out of range, are dropped.
+        backend: The one that `markov_logits` will have.
+
+    Example:
+        ```python
+        w1, w2 = jnp.ones((2, 10, 4))
+        cache = jaxq.markov_cache(w1, w2, [3, 7])
+        assert cache.rows.shape == (2, 10)
+        ```
+    """
     w1, w2 = _matrices(w1, w2)
     kept = np.array([token for token in dict.fromkeys(map(int, tokens)) if 0 <= token < len(w1)], np.int32)
     slots = jnp.full(len(w1), -1, jnp.int32).at[kept].set(np.arange(len(kept), dtype=np.int32))

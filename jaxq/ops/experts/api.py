@@ -28,16 +28,28 @@ from jaxq.runtime.shapes import as_rows
 
 
 def moe(x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, backend: str | None = None) -> jax.Array:
-    """Each token through its experts, weighted and added in f32 by ascending id, and then through the shared one.
+    """Runs a mixture-of-experts layer: each token goes through its k experts, and their results are weighted and added.
 
-    Each product's result is rounded to x's type. The gradient is that of the same layer without any rounding.
+    Each product's result is rounded to x's type. A token's parts are added in f32 by ascending id, and the shared
+    expert's last. The gradient is that of the same layer without any rounding.
 
     Args:
-        x: [..., H].
-        experts: The layer.
-        ids: Integers [..., k]. -1 means no expert, and so does any other that is out of range if the ids are traced.
-        weights: [..., k].
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        x: `[..., H]`.
+        experts: The layer's weights.
+        ids: Each token's experts, integers `[..., k]`, as from `route`. -1 means no expert, and so does any other id
+            that is out of range if the ids are traced.
+        weights: Their shares of the result, `[..., k]`.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[..., H]`, in x's type.
+
+    Example:
+        ```python
+        gate, up, down = (jaxq.quantize(w, "mxfp4") for w in jnp.ones((3, 4, 32, 32)))
+        x, router = jnp.ones((2, 32)), jnp.eye(4, 32)
+        y = jaxq.moe(x, jaxq.Experts(gate, up, down), *jaxq.route(x, router, top_k=2))
+        ```
     """
     x, ids, weights = _checked(x, experts, ids, weights)
     return _over_shards(_moe, "*_", target_for("moe", backend, x, experts), experts, x, ids, weights)
@@ -46,10 +58,20 @@ def moe(x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, b
 def moe_slots(
     x: ArrayLike, experts: Experts, ids: ArrayLike, weights: ArrayLike, *, backend: str | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`moe` up to its sum, without the shared expert and without a gradient: for a layer that you split yourself.
+    """Runs `moe` up to its sum, for a layer that you split between devices yourself.
+
+    A slot is one of a token's k choices of expert. The arguments are `moe`'s. The shared expert is left out, and there
+    is no gradient.
 
     Returns:
-        Each slot's input to `down`, [..., k, I], and its weighted result in f32, [..., k, H]. With no expert, zeros.
+        Each slot's input to `down`, `[..., k, I]`, and its weighted result in f32, `[..., k, H]`. A slot with no expert
+        has zeros.
+
+    Example:
+        ```python
+        experts, ids = jaxq.Experts(*jnp.ones((3, 4, 32, 32))), jnp.array([[0, 3]])
+        hidden, parts = jaxq.moe_slots(jnp.ones((1, 32)), experts, ids, jnp.array([[0.75, 0.25]]))
+        ```
     """
     x, ids, weights = _checked(x, experts, ids, weights)
     return _over_shards(

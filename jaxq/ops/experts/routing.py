@@ -23,17 +23,26 @@ def route(
     top_k: int,
     variant: str | ExpertVariant = "swiglu",
 ) -> tuple[jax.Array, jax.Array]:
-    """Each token's experts and their weights, for `moe`: int32 and f32 [..., top_k], the best first. It works in f32.
+    """Chooses each token's experts and their weights, for `moe`. It works in f32.
 
     "swiglu" and "gpt_oss" take the softmax of the largest `x @ weight.T + bias`. "deepseek_v41" scores with
     `sqrt(softplus(x @ weight.T))`, adds the bias only to choose, and scales the chosen scores to add up to 1.5.
 
     Args:
-        x: [..., H].
-        weight: [E, H].
-        bias: [E].
-        top_k: From 1 to E.
+        x: `[..., H]`.
+        weight: The router's, `[E, H]`.
+        bias: `[E]`.
+        top_k: How many experts each token gets, from 1 to E.
         variant: As for `Experts`.
+
+    Returns:
+        The ids in int32 and the weights in f32, both `[..., top_k]`, with the best expert first.
+
+    Example:
+        ```python
+        ids, weights = jaxq.route(jnp.array([[0.0, 2.0, 1.0]]), jnp.eye(3), top_k=2)
+        assert ids.tolist() == [[1, 2]]
+        ```
     """
     x, weight, variant = arguments.array("x", x), arguments.array("weight", weight), get_variant(variant)
     if weight.shape[1:] != x.shape[-1:]:

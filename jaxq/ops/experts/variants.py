@@ -6,16 +6,24 @@ from jaxq.formats.format import ACTIVATION_FORMAT, Format, get_format
 
 
 class ExpertVariant(NamedTuple):
-    """An expert computes `down(g * sigmoid(slope * g) * (u + offset))`, from `g = gate(x)` and `u = up(x)`.
+    """What tells one model's expert layer from another's: its activation, its rounding and its routing.
+
+    An expert computes `down(g * sigmoid(slope * g) * (u + offset))`, from `g = gate(x)` and `u = up(x)`. The defaults
+    give plain SwiGLU, and `get_variant` has those of known models.
 
     Attributes:
-        limit: Caps `g` from above, and clamps `u`.
-        slope: Of the sigmoid.
-        offset: Added to `u`.
-        act_format: Rounds the input of each product.
+        limit: None, or a bound that caps `g` from above, and clamps `u` on both sides.
+        slope: That of the sigmoid.
+        offset: Is added to `u`.
+        act_format: None, or the format to which the input of each product is rounded.
         weighs_hidden: Whether the routing weight multiplies the input of `down`, and not its result.
         scoring: How `route` turns logits into weights: "softmax" or "sqrt_softplus".
         route_scale: What a token's routing weights add up to.
+
+    Example:
+        ```python
+        clamped = jaxq.ExpertVariant(limit=7.0)
+        ```
     """
 
     limit: float | None = None
@@ -37,7 +45,13 @@ VARIANTS = {
 
 
 def get_variant(variant: str | ExpertVariant) -> ExpertVariant:
-    """The variant of that name. An `ExpertVariant` is returned as it is."""
+    """Looks up "swiglu", "gpt_oss" or "deepseek_v41". An `ExpertVariant` is returned as it is.
+
+    Example:
+        ```python
+        variant = jaxq.get_variant("gpt_oss")._replace(limit=9.0)
+        ```
+    """
     if isinstance(variant, ExpertVariant):
         return variant
     if not isinstance(variant, str) or variant not in VARIANTS:

@@ -18,22 +18,35 @@ Biases = tuple[ArrayLike, ArrayLike, ArrayLike]
 
 @jax.tree_util.register_pytree_with_keys_class
 class Experts:
-    """The weights of an expert layer, for `moe`. It is a pytree.
+    """The weights of a mixture-of-experts layer, as a pytree for `moe`.
 
-    Gate and up are copied into one array, for one launch, so build this once and not in each step.
+    There are E experts, each with I hidden units, for tokens of width H. Gate and up are copied into one array, for one
+    launch, so build this once and not in each step.
 
     Args:
-        gate: [E, I, H], floating point or quantized.
-        up: The same, in the same format.
-        down: [E, H, I].
+        gate: `[E, I, H]`, floating point or a `QArray`.
+        up: Like gate, and in the same format.
+        down: `[E, H, I]`.
         variant: "swiglu", "deepseek_v41", "gpt_oss", or an `ExpertVariant`.
-        biases: Those of gate, up and down: [E, I] twice and [E, H].
+        biases: Those of gate, up and down: `[E, I]` twice, and `[E, H]`.
         shared: `Experts` with E = 1, through which every token goes too, with a weight of one.
-        act_format: Quantizes the input of each product, in place of the variant's rounding.
+        act_format: Quantizes the input of each product, in place of the variant's rounding: "fp8_1x128", "mxfp8" or
+            "mxfp4".
 
     Attributes:
-        gate_up: [E, 2, I, H].
-        gate_up_bias: None, or [E, 2, I].
+        gate_up: `[E, 2, I, H]`.
+        down: `[E, H, I]`.
+        gate_up_bias: None, or `[E, 2, I]`.
+        down_bias: None, or `[E, H]`.
+        shared: None, or the shared expert.
+        variant: The `ExpertVariant`, with any `act_format`.
+
+    Example:
+        ```python
+        gate, up, down = (jaxq.quantize(w, "mxfp4") for w in jnp.ones((3, 4, 32, 32)))
+        experts = jaxq.Experts(gate, up, down, variant="gpt_oss")
+        assert len(experts) == 4
+        ```
     """
 
     _FIELDS = ("gate_up", "down", "gate_up_bias", "down_bias", "shared")
@@ -75,20 +88,23 @@ class Experts:
         shared: "Experts | None" = None,
         variant: str | ExpertVariant = "swiglu",
     ) -> Self:
-        """From the attributes, without a copy."""
+        """Builds a layer from its attributes, with gate and up already stacked, and copies nothing."""
         experts = cls.tree_unflatten(get_variant(variant), (gate_up, down, gate_up_bias, down_bias, shared))
         experts.check()
         return experts
 
     @property
     def gate(self) -> Operand:
+        """The gate's half of `gate_up`, `[E, I, H]`."""
         return self._member(0)
 
     @property
     def up(self) -> Operand:
+        """The other half of `gate_up`, `[E, I, H]`."""
         return self._member(1)
 
     def __len__(self) -> int:
+        """The number of experts, without the shared one."""
         return self.down.shape[0]
 
     def check(self) -> None:
@@ -113,10 +129,12 @@ class Experts:
             raise ValueError(f"shared.down has shape {self.shared.down.shape}, but must be one [1, {down[1]}, I] alone")
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.GetAttrKey, PyTree]], ExpertVariant]:
+        """Takes the pytree apart, for JAX. The variant is static."""
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._FIELDS], self.variant
 
     @classmethod
     def tree_unflatten(cls, variant: ExpertVariant, children: Sequence[PyTree]) -> Self:
+        """Puts the pytree together, for JAX, without any check."""
         experts = object.__new__(cls)
         vars(experts).update(zip(cls._FIELDS, children, strict=True), variant=variant)
         return experts

@@ -4,26 +4,23 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.formats.dtypes import BF16, F32, FP8_DTYPES, WIDE_DTYPES
-from jaxq.formats.epilogue import epilogue
+from jaxq.formats.dtypes import FP8_DTYPES, WIDE_DTYPES
 from jaxq.formats.format import Format, get_format
 from jaxq.formats.qarray import Operand, QArray
-from jaxq.ops.matmul import fp8_copy, reference
+from jaxq.ops.matmul import reference
 from jaxq.ops.matmul.fusion import fused
-from jaxq.ops.matmul.gradient import multiply_for, smooth_grouped, smooth_linear
-from jaxq.ops.matmul.ragged import gradient as ragged
 from jaxq.ops.matmul.reference import Fusion
+from jaxq.ops.matmul.shards import linear_on
 from jaxq.ops.quantize.api import quantize_on
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
 from jaxq.runtime.groups import Groups, ends_of
-from jaxq.runtime.partitioning import Axes, is_on_a_mesh, over_shards
+from jaxq.runtime.partitioning import is_on_a_mesh
 
 
 def linear(
@@ -38,19 +35,30 @@ def linear(
     fast_accum: bool = False,
     backend: str | None = None,
 ) -> jax.Array:
-    """`x @ w.T + bias`, summed in f32 and rounded once. It is differentiable in whichever are not QArrays.
+    """Computes `x @ w.T + bias`, where the weight, the input or both may be quantized.
+
+    The sum is in f32, and is rounded once. Gradients reach whatever is not a `QArray`.
 
     Args:
-        x: [..., K], floating point or quantized.
-        w: [N, K], floating point or quantized.
-        bias: [N].
-        act_format: Quantizes x on the way in, with a straight-through gradient.
+        x: `[..., K]`, floating point or a `QArray`.
+        w: `[N, K]`, that is `[out, in]`, floating point or a `QArray`.
+        bias: `[N]`.
+        act_format: Quantizes x on the way in. The gradient passes straight through that rounding.
         act_scale: A fixed scale for that, as `quantize` takes it.
         residual: Is added to the rounded result, whose shape and type it must have.
-        out_dtype: f32, f16, bf16, E4M3 or E5M2; FP8 saturates. By default x's type, or bf16 for a QArray.
-        fast_accum: Lets Hopper's FP8 tensor cores keep the whole sum, in about 14 bits, and not add it into
-            f32 every 128 of K.
-        backend: "xla", "triton", "mosaic" or "scaled_dot"; by default the fastest.
+        out_dtype: f32, f16, bf16, E4M3 or E5M2; FP8 saturates. By default x's type, or bf16 if x is a `QArray`.
+        fast_accum: Trades accuracy for speed on Hopper's FP8 tensor cores. They then keep the whole sum, in about 14
+            bits, and do not add it into f32 every 128 of K.
+        backend: "mosaic", "scaled_dot", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[..., N]`.
+
+    Example:
+        ```python
+        x, w = jnp.ones((4, 32), jnp.bfloat16), jaxq.quantize(jnp.ones((8, 32)), "fp8_row")
+        y = jaxq.linear(x, w, act_format="fp8_row")  # [4, 8], with both operands in FP8.
+        ```
     """
     x, w, bias, fusion = _operands(x, w, bias, act_format, act_scale)
     out_dtype = arguments.out_dtype_for(out_dtype, x, WIDE_DTYPES + FP8_DTYPES * (residual is None))
@@ -72,16 +80,27 @@ def swiglu_linear(
     out_dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`silu(gate) * up`, where these are the halves of `linear(x, gate_up, bias)`. It is in f32, and rounded once more.
+    """Runs an MLP's gate and up projections as one product, and joins them as `silu(gate) * up`.
+
+    Gate and up are the halves of `linear(x, gate_up, bias)`. They are joined in f32, and rounded once more.
 
     Args:
-        x: [..., K], floating point or quantized.
-        gate_up: [2 * N, K]: the gate's rows, and then up's.
-        bias: [2 * N].
-        act_format: Quantizes x on the way in, with a straight-through gradient.
-        act_scale: A fixed scale for that, as `quantize` takes it.
-        out_dtype: f32, f16 or bf16. By default x's type, or bf16 for a QArray.
+        x: `[..., K]`, floating point or a `QArray`.
+        gate_up: `[2 * N, K]`, likewise: the gate's rows, and then up's.
+        bias: `[2 * N]`.
+        act_format: As for `linear`.
+        act_scale: As for `linear`.
+        out_dtype: f32, f16 or bf16. By default x's type, or bf16 if x is a `QArray`.
         backend: As for `linear`.
+
+    Returns:
+        `[..., N]`.
+
+    Example:
+        ```python
+        gate, up = jnp.ones((2, 4, 32))
+        hidden = jaxq.swiglu_linear(jnp.ones((2, 32)), jaxq.quantize(jnp.concatenate([gate, up]), "nvfp4"))  # [2, 4]
+        ```
     """
     x, w, bias, fusion = _operands(x, gate_up, bias, act_format, act_scale)
     if w.shape[0] % 2:
@@ -128,66 +147,6 @@ def _fused_linear(
     return fused(step_by_step, target, out_dtype, fast_accum)(x, w, bias, fusion)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def linear_on(
-    target: Target,
-    act_format: Format | None,
-    out_dtype: np.dtype,
-    fast_accum: bool,
-    x: Operand,
-    w: Operand,
-    bias: jax.Array | None,
-    act_scale: jax.Array | None,
-    groups: Groups | None = None,
-    ends: jax.Array | None = None,
-) -> jax.Array:
-    """Any product that `reference.linear` knows. Given the groups' `ends`, their gradients may run on kernels."""
-    rounded_x = x
-    if act_format is not None:
-        rounded_x = quantize_on(
-            target.beside_a_product("quantize"), act_format, None, x, act_scale, None, target.extent
-        )
-
-    def shard(
-        axes: Axes,
-        x: Operand,
-        rounded_x: Operand,
-        w: Operand,
-        bias: jax.Array | None,
-        groups: Groups | None,
-        ends: jax.Array | None,
-    ) -> jax.Array:
-        def product(bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
-            frozen = lax.stop_gradient((rounded_x, fp8_copy.for_many_rows(target, rounded_x, w), bias))
-            y = target.run_within(
-                target.extent, reference.linear, *frozen, groups, out_dtype=dtype, fast_accum=fast_accum
-            )
-            if ends is not None and out_dtype == BF16 and ragged.has_kernels(target, x, w):
-                return straight_through(y, smooth_grouped(target, x, rounded_x, w, bias, ends))
-            multiply = multiply_for(target, x, w, out_dtype)
-            return straight_through(y, smooth_linear(x, rounded_x, w, bias, groups, multiply))
-
-        if not axes("k"):
-            return product(bias, out_dtype)
-        total = axes.sum(product(axes.once(bias, "k"), F32), "k")
-        return straight_through(epilogue(total, jnp.float32(1), None, out_dtype), total)
-
-    rows, weight, result = (
-        ("_k", "_nk", "_n") if groups else ("*k", "nk", "*n") if w.ndim == 2 else ("*gk", "gnk", "*gn")
-    )
-    return over_shards(
-        shard,
-        result,
-        target,
-        x=(x, rows),
-        rounded_x=(rounded_x, rows),
-        w=(w, weight),
-        bias=(bias, weight[:-1]),
-        groups=(groups, ""),
-        ends=(ends, ""),
-    )
-
-
 def batched_linear(
     x: ArrayLike,
     w: ArrayLike | QArray,
@@ -196,14 +155,25 @@ def batched_linear(
     out_format: str | Format | None = None,
     backend: str | None = None,
 ) -> Operand:
-    """`y[..., g, :] = x[..., g, :] @ w[g].T`, summed in f32 and rounded once.
+    """Multiplies each of an input's G parts by a weight of its own: `y[..., g, :] = x[..., g, :] @ w[g].T`.
+
+    The sum is in f32, and is rounded once.
 
     Args:
-        x: [..., G, D].
-        w: [G, R, D], floating point or quantized.
-        out_dtype: f32, f16 or bf16; by default x's.
-        out_format: Quantizes the rounded result, as [..., G * R], and returns that QArray.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        x: `[..., G, D]`.
+        w: `[G, R, D]`, floating point or a `QArray`.
+        out_dtype: f32, f16 or bf16; by default x's type.
+        out_format: Quantizes the rounded result, for the next product.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[..., G, R]`, or with an `out_format`, a `QArray` of `[..., G * R]`.
+
+    Example:
+        ```python
+        w = jaxq.quantize(jnp.ones((2, 8, 32)), "mxfp8")
+        y = jaxq.batched_linear(jnp.ones((4, 2, 32)), w)  # [4, 2, 8]
+        ```
     """
     x = arguments.array("x", x, min_ndim=2)
     w = arguments.operand("w", w)
@@ -237,17 +207,26 @@ def grouped_linear(
     out_dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`x[i] @ w[e].T + bias[e]` for each row i of expert e, and zeros for the rows that are left over.
+    """Multiplies each group of rows by its own expert's weight: `x[i] @ w[e].T + bias[e]` for row i of expert e.
 
     Args:
-        x: [M, K], sorted by expert; floating point, or quantized in blocks of one row.
-        w: [E, N, K], floating point or quantized.
-        group_sizes: [E] integers that add up to M or less. If they are traced, that cannot be checked: a negative size
-            then counts as zero, and groups are cut off at M.
-        bias: [E, N].
-        act_format: Quantizes x on the way in, with a straight-through gradient.
-        out_dtype: f32, f16 or bf16. By default x's type, or bf16 for a QArray.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        x: `[M, K]`, sorted by expert; floating point, or a `QArray` whose blocks are of one row.
+        w: `[E, N, K]`, floating point or a `QArray`.
+        group_sizes: Integers `[E]` that add up to M or less. If they are traced, that cannot be checked: a negative
+            size then counts as zero, and groups are cut off at M.
+        bias: `[E, N]`.
+        act_format: Quantizes x on the way in, to "fp8_1x128", "mxfp8" or "mxfp4". The gradient passes straight through.
+        out_dtype: f32, f16 or bf16. By default x's type, or bf16 if x is a `QArray`.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[M, N]`, with zeros for the rows past the last group.
+
+    Example:
+        ```python
+        w = jaxq.quantize(jnp.ones((2, 8, 32)), "mxfp8")
+        y = jaxq.grouped_linear(jnp.ones((5, 32)), w, jnp.array([3, 2]))  # [5, 8]
+        ```
     """
     x, w = arguments.operand("x", x), arguments.operand("w", w)
     sizes = checked_groups(x, w, group_sizes)

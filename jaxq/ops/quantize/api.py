@@ -36,15 +36,26 @@ def quantize(
     axis_name: Hashable | None = None,
     backend: str | None = None,
 ) -> QArray:
-    """Rounds an f32, f16 or bf16 array to a format, with the same bits on every back end.
+    """Rounds an array to a narrow format, and packs its codes with their scales.
+
+    Every back end gives the same bits. There is no gradient; `fake_quantize` has one.
 
     Args:
-        x: [..., K]. Blocks run along the last axis, or the last two.
-        format: A name or a `Format`.
-        scale: A fixed per-tensor scale or, for NVFP4, global scale. Values beyond its range saturate.
-        key: A PRNG key, to round stochastically and not to nearest even.
-        axis_name: The `shard_map` or `vmap` axes over which the tensor-wide amax is shared.
+        x: `[..., K]` in f32, f16 or bf16. The blocks that share a scale run along the last axis, or the last two.
+        format: One of `format_names()`, or a `Format`.
+        scale: Fixes the scale of a per-tensor format, or NVFP4's global scale. Values beyond its range saturate.
+        key: A random key, to round stochastically. Without one, values round to the nearest, and ties to even.
+        axis_name: The `shard_map` or `vmap` axes over which x is split. Their parts then agree on a tensor-wide scale.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        A `QArray` of x's shape.
+
+    Example:
+        ```python
+        q = jaxq.quantize(jnp.ones((8, 32)), "nvfp4")
+        assert q.codes.shape == (8, 16)  # Two codes to a byte.
+        ```
     """
     format = get_format(format)
     x = arguments.quantizable(x, format)
@@ -113,12 +124,22 @@ def _kernel_arguments(
 
 
 def dequantize(q: QArray, dtype: DTypeLike | None = None, *, backend: str | None = None) -> jax.Array:
-    """`code * (scale * global_scale)` in f32, then rounded to `dtype`, saturating.
+    """Decodes a `QArray` to floating point.
+
+    Each value is `code * (scale * global_scale)` in f32, and is then rounded to `dtype`, saturating.
 
     Args:
         q: What to decode.
         dtype: f32, f16 or bf16. By default the type that was quantized or, after `from_parts`, bf16.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        An array of q's shape.
+
+    Example:
+        ```python
+        values = jaxq.dequantize(jaxq.quantize(jnp.ones((8, 32)), "nvfp4"), jnp.bfloat16)
+        ```
     """
     q = arguments.qarray("q", q)
     dtype = arguments.dtype("dtype", q.source_dtype if dtype is None else dtype)
@@ -144,18 +165,29 @@ def fake_quantize(
     dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`dequantize(quantize(x, format))` in one pass, with the gradient of the identity.
+    """Rounds an array to a format's values but leaves it wide, to measure a format or to train for it.
+
+    It is `dequantize(quantize(x, format))` in one pass. The gradient passes straight through the rounding.
 
     Args:
-        x: [..., K] in f32, f16 or bf16.
-        format: A name or a `Format`.
-        tile: For NVFP4, the (rows, columns) that share a global scale, with leading axes counted as rows.
-            By default the whole tensor does.
+        x: `[..., K]` in f32, f16 or bf16.
+        format: One of `format_names()`, or a `Format`.
+        tile: For NVFP4, the `(rows, columns)` that share a global scale, with leading axes counted as rows. By default
+            the whole tensor shares one.
         key: As for `quantize`.
         scale: As for `quantize`.
         axis_name: As for `quantize`.
         dtype: The result's type; by default x's.
         backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        An array of x's shape.
+
+    Example:
+        ```python
+        x = jnp.linspace(-1, 1, 64)
+        error = jaxq.fake_quantize(x, "mxfp4") - x
+        ```
     """
     format = get_format(format)
     x = arguments.quantizable(x, format)
@@ -210,7 +242,20 @@ def _checked_tile(tile: Sequence[int], format: Format) -> tuple[int, int]:
 
 
 def amax(x: ArrayLike, *, backend: str | None = None) -> jax.Array:
-    """The largest magnitude in x as an f32 scalar: NaN if x holds one, and 0 if it is empty. It has no gradient."""
+    """Finds the largest magnitude in an array, from which a scale is chosen. It has no gradient.
+
+    Args:
+        x: Of any shape, in f32, f16 or bf16.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        An f32 scalar: NaN if x holds one, and 0 if x is empty.
+
+    Example:
+        ```python
+        assert jaxq.amax(jnp.array([1.0, -3.0])) == 3
+        ```
+    """
     x = arguments.array("x", x, min_ndim=0)
     return _amax(target_for("amax", backend, x).on_padded_rows(), x)
 
@@ -226,11 +271,23 @@ def _amax(target: Target, x: jax.Array) -> jax.Array:
 def lossless_twin(
     w: ArrayLike, format: str | Format = "fp8_32x32", *, backend: str | None = None
 ) -> tuple[QArray, jax.Array]:
-    """Recovers the codes of a weight that was once quantized and has since been widened, to halve the bytes read.
+    """Packs a weight that was once quantized and has since been widened, and tells whether that loses nothing.
+
+    A product with an FP8 twin reads half the bytes of bf16. Its codes and scales need not be the original ones.
+
+    Args:
+        w: `[..., N, K]` in f32, f16 or bf16.
+        format: The one that w may have had.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
 
     Returns:
-        `quantize(w, format)`, and a boolean scalar: whether that decodes to w itself. The codes and scales need not
-        be the original ones. With NaN or infinity it is False.
+        `quantize(w, format)`, and a boolean scalar: whether that decodes to w itself. With NaN or infinity it is False.
+
+    Example:
+        ```python
+        twin, is_exact = jaxq.lossless_twin(jnp.full((32, 32), 1.5, jnp.bfloat16))
+        assert is_exact
+        ```
     """
     q = quantize(w, format, backend=backend)
     return q, _equal(unfolded(jnp.asarray(w)), dequantize(q, backend=backend))

@@ -37,19 +37,27 @@ def rmsquant(
     rms_eps: float = 1e-6,
     backend: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """RMSNorm, then each row's direction, rotated and coded in 4 bits, and its length. It has no gradient.
+    """Applies RMSNorm, rotates each row, and codes its direction in 4 bits, with bounds of your own between the codes.
+
+    `quantize_rotated` is the same with jaxq's codebook, and is what `rotated_linear` needs. There is no gradient.
 
     Args:
-        x: bf16 [..., D], with D even.
-        weight: bf16 [D], the RMSNorm's, or None for no RMSNorm.
-        permutation: int32 [D], as in a `Rotation`. An entry out of range counts as D - 1.
-        signs: int8 [D], each 1 or -1.
-        bounds: f32 [15], ascending. A code is the number of bounds strictly below the value.
+        x: bf16 `[..., D]`, with D even.
+        weight: The RMSNorm's, bf16 `[D]`, or None for no RMSNorm.
+        permutation: int32 `[D]`, as in a `Rotation`. An entry out of range counts as D - 1.
+        signs: int8 `[D]`, each 1 or -1.
+        bounds: f32 `[15]`, ascending. A code is the number of bounds strictly below the value.
         rms_eps: The RMSNorm's epsilon.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
 
     Returns:
-        The codes, packed as uint8 [..., D / 2], and the norms, f32 [...].
+        The codes, packed as uint8 `[..., D / 2]`, and the rows' lengths, f32 `[...]`.
+
+    Example:
+        ```python
+        x, (permutation, signs) = jnp.ones((4, 32), jnp.bfloat16), jaxq.Rotation.from_seed(32)
+        codes, norms = jaxq.rmsquant(x, None, permutation, signs, jnp.linspace(-0.4, 0.4, 15))
+        ```
     """
     x = arguments.array("x", x, [BF16])
     width = _even_width("x", x.shape)
@@ -91,14 +99,24 @@ def quantize_rotated(
     rms_eps: float = 1e-6,
     backend: str | None = None,
 ) -> RotatedArray:
-    """`rmsquant` with the Lloyd-Max codebook, for weights and activations alike. It needs no calibration.
+    """Rotates each row at random and codes it in 4 bits, for `rotated_linear`. It needs no calibration.
+
+    The rotation makes a row's values nearly Gaussian, so that one codebook, `lloyd_max`, fits weights and activations.
 
     Args:
-        x: [..., D], with D even.
+        x: `[..., D]`, with D even.
         rotation: By default `Rotation.from_seed(D)`. The operands of a product must have the same one.
-        norm_weight: [D]. If given, an RMSNorm with this weight comes first.
+        norm_weight: `[D]`. If given, an RMSNorm with this weight comes first.
         rms_eps: That RMSNorm's epsilon.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        A `RotatedArray` of x's shape.
+
+    Example:
+        ```python
+        q = jaxq.quantize_rotated(jnp.ones((8, 32)), jaxq.Rotation.from_seed(32, seed=1))
+        ```
     """
     x = arguments.array("x", x)
     width = _even_width("x", x.shape)
@@ -110,7 +128,20 @@ def quantize_rotated(
 
 
 def dequantize_rotated(q: RotatedArray, dtype: DTypeLike = BF16) -> jax.Array:
-    """The rows that `q` stands for, rotated back and rounded to `dtype`, saturating."""
+    """Decodes a `RotatedArray`, and rotates its rows back.
+
+    Args:
+        q: What to decode.
+        dtype: f32, f16 or bf16. Values beyond its range saturate.
+
+    Returns:
+        An array of q's shape.
+
+    Example:
+        ```python
+        values = jaxq.dequantize_rotated(jaxq.quantize_rotated(jnp.ones((8, 32))))
+        ```
+    """
     return _dequantize_rotated(arguments.dtype("dtype", dtype), _checked("q", q))
 
 
@@ -156,19 +187,29 @@ def rotated_linear(
     out_dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`RMSNorm(x) @ w.T + bias` with both operands in 4 bits, summed exactly on the int8 tensor cores.
+    """Computes `x @ w.T + bias` with both operands in rotated 4-bit codes, after an RMSNorm if you give its weight.
 
-    Gradients pass straight through x's rounding, to x, the norm's weight and the bias.
+    The sum is exact, on the int8 tensor cores. Gradients pass straight through x's rounding, to x, the norm's weight
+    and the bias.
 
     Args:
-        x: [..., K]. Floating point is coded on the way in, with w's rotation. A `RotatedArray` must have that
+        x: `[..., K]`. Floating point is coded on the way in, with w's rotation. A `RotatedArray` must have that
             rotation: another raises or, under `jit`, gives NaN.
-        w: [N, K], from `quantize_rotated`. K is at most 131072.
-        bias: [N].
-        norm_weight: [K]. Without it there is no RMSNorm.
+        w: `[N, K]`, from `quantize_rotated`. K is at most 131072.
+        bias: `[N]`.
+        norm_weight: `[K]`. Without it there is no RMSNorm.
         rms_eps: The RMSNorm's epsilon.
-        out_dtype: By default x's type, or bf16 for a `RotatedArray`.
-        backend: "xla", "triton" or "mosaic"; by default the fastest.
+        out_dtype: f32, f16 or bf16. By default x's type, or bf16 if x is a `RotatedArray`.
+        backend: "mosaic", "triton" or "xla"; by default the fastest.
+
+    Returns:
+        `[..., N]`.
+
+    Example:
+        ```python
+        w = jaxq.quantize_rotated(jnp.ones((8, 32)))
+        y = jaxq.rotated_linear(jnp.ones((4, 32)), w, norm_weight=jnp.ones(32))  # [4, 8]
+        ```
     """
     given: PyTree = x, w
     x, w = _checked("x", x) if isinstance(x, RotatedArray) else arguments.array("x", x), _checked("w", w)

@@ -9,7 +9,7 @@ SWIGLU_LIMIT = 10.0
 
 
 def act_qdq(x: Tensor, out: Tensor | None = None) -> Tensor:
-    """Rounds bf16 [..., K] to MXFP8 and back."""
+    """Rounds bf16 `[..., K]` to MXFP8 and back."""
     if x.dtype != torch.bfloat16:
         raise TypeError(f"x is {x.dtype}, but must be torch.bfloat16; convert it first")
     if x.ndim == 0 or x.shape[-1] % 32:
@@ -19,7 +19,7 @@ def act_qdq(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def swiglu_qdq(g: Tensor, u: Tensor, rw: Tensor, out: Tensor | None = None) -> Tensor:
-    """The clamped, routed and requantized SwiGLU of [T, k, I] twice and [T, k], as bf16 [T * k, I]."""
+    """Applies the clamped SwiGLU to `[T, k, I]` twice, weights it by `[T, k]`, and rounds it, as bf16 `[T * k, I]`."""
     if g.ndim != 3 or u.shape != g.shape or rw.shape != g.shape[:2]:
         raise ValueError(
             f"g is {list(g.shape)}, u {list(u.shape)} and rw {list(rw.shape)}, "

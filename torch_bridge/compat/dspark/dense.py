@@ -17,13 +17,13 @@ _BLOCK = 32
 
 
 class NativeDense:
-    """`xq @ w.T`, for activations that are already rounded.
+    """A dense layer that computes `xq @ w.T`, for activations that are already rounded.
 
     Args:
         name: For messages.
         kind: "fp8" for E4M3 codes as uint8, or "bf16" for their exact values.
-        w: [N, K], with K a multiple of 128.
-        sc: For "fp8", f32 scales [N / 32, K / 32].
+        w: `[N, K]`, with K a multiple of 128.
+        sc: For "fp8", f32 scales `[N / 32, K / 32]`.
         backend: "triton" for jaxq's own product or, for "bf16" only, "cublas", which is its default on CUDA. While
             torch lets cuBLAS sum in bf16, a named "cublas" raises, and the default runs jaxq's product.
     """
@@ -46,7 +46,7 @@ class NativeDense:
         self._weight = w if sc is None else _packed(name, w, sc)
 
     def __call__(self, xq: Tensor, out_f32: bool = False, out: Tensor | None = None) -> Tensor:
-        """bf16 [M, K] to [M, N], summed in f32."""
+        """Maps bf16 `[M, K]` to `[M, N]`, summed in f32."""
         if xq.dtype != torch.bfloat16 or xq.shape[1:] != self.w.shape[1:] or xq.stride(1) != 1:
             raise ValueError(
                 f"{self.name}: xq is {xq.dtype} {list(xq.shape)}, "
@@ -74,7 +74,7 @@ def load_dense(
     rows: tuple[int, int] | None = None,
     cols: tuple[int, int] | None = None,
 ) -> NativeDense:
-    """The layer of `<name>.weight` and `<name>.scale`, or a half-open window of it on whole blocks."""
+    """Loads the layer of `<name>.weight` and `<name>.scale`, or a half-open window of it on whole blocks."""
     start = time.perf_counter()
     shape, scales_shape = (tuple(shards.info(f"{name}.{part}")["shape"]) for part in ("weight", "scale"))
     if len(shape) != 2 or scales_shape != _FORMAT.scales_shape(shape):

@@ -19,14 +19,14 @@ _BLOCK = 32
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExpertBank:
-    """Gate, w1, is first in each pair.
+    """One rank's share of the channels of E experts in MXFP4. In `w13` and `s13`, the gate comes before up.
 
     Attributes:
         kind: "packed" or "expanded".
-        w13: uint8 [E, 2, I, H / 2], or expanded, bf16 [E, 2, I, H].
-        w2: uint8 [E, H, I / 2], or bf16 [E, H, I].
-        s13: uint8 [E, 2, I, H / 32], or None.
-        s2: uint8 [E, H, I / 32], or None.
+        w13: uint8 `[E, 2, I, H / 2]`, or expanded, bf16 `[E, 2, I, H]`.
+        w2: uint8 `[E, H, I / 2]`, or expanded, bf16 `[E, H, I]`.
+        s13: uint8 `[E, 2, I, H / 32]`, or None.
+        s2: uint8 `[E, H, I / 32]`, or None.
     """
 
     kind: str
@@ -38,7 +38,10 @@ class ExpertBank:
     def forward_slots(
         self, xq: Tensor, ids: Tensor, rw: Tensor, h: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """Each slot's routed result, f32 [T, k, H], of rounded bf16 [T, H]. `h` gets the hidden values, [T * k, I]."""
+        """Maps rounded bf16 `[T, H]`, with ids and weights `[T, k]`, to each slot's weighted result, f32 `[T, k, H]`.
+
+        `h` gets the hidden values, bf16 `[T * k, I]`.
+        """
         width, hidden = self.w13.shape[2], self.w2.shape[1]
         if xq.dtype != torch.bfloat16 or ids.ndim != 2 or xq.shape != (len(ids), hidden) or rw.shape != ids.shape:
             raise ValueError(
@@ -60,7 +63,7 @@ class ExpertBank:
 
 
 def moe_combine_official(parts: Tensor, shared: Tensor, ids: Tensor) -> Tensor:
-    """f32 [T, k, H] and [T, H] to bf16 [T, H], by ascending id."""
+    """Adds f32 `[T, k, H]` by ascending id, and then `[T, H]`, to bf16 `[T, H]`."""
     return ops.moe_combine(parts, shared, ids)
 
 
@@ -74,7 +77,7 @@ def load_expert_banks(
     verify_sample: int = 4,
     n_experts: int = 128,
 ) -> dict[int, ExpertBank]:
-    """The first `n_experts` of a stage, for each (rank, device) of `tp`. What reached the device is read back."""
+    """Loads a stage's first `n_experts`, as a bank for each `(rank, device)` of `tp`, and reads them back to check."""
     start, ranks, stem = time.perf_counter(), list(ranks), f"mtp.{stage}.ffn.experts"
     channels = shards.info(f"{stem}.0.w1.weight")["shape"][0]
     if kind not in ("packed", "expanded") or n_experts < 1:

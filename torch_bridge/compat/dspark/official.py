@@ -24,7 +24,17 @@ _DTYPES = {
 
 @dataclasses.dataclass
 class LoadStats:
-    """What a loader has done. The peaks are by device."""
+    """What the loaders have done so far.
+
+    Attributes:
+        seconds: The time that they took.
+        bytes_read: From the shards.
+        tensors: How many they read.
+        verified_full: How many shares of packed experts they read back from a device.
+        verified_sample: The same for expanded experts, of which they check a sample.
+        peak_alloc: The most memory that torch has allocated, by CUDA device.
+        peak_reserved: The most that it has reserved.
+    """
 
     seconds: float = 0.0
     bytes_read: int = 0
@@ -48,9 +58,11 @@ def refuse_extreme_scales(name: str, scales: torch.Tensor) -> None:
 
 
 class OfficialShards:
-    """A folder with an index. Only the shards of the tensors that are asked for need be there.
+    """Reads the official checkpoint's tensors as they are stored.
 
-    `manifest` is `{"tensors": [{"name": ..., "sha256": ...}, ...]}`, or a JSON file of that.
+    Args:
+        root: A folder with an index. Only the shards of the tensors that are asked for need be there.
+        manifest: For `verify`: `{"tensors": [{"name": ..., "sha256": ...}, ...]}`, or a JSON file of that.
     """
 
     def __init__(
@@ -66,14 +78,15 @@ class OfficialShards:
         )
 
     def info(self, name: str) -> dict[str, PyTree]:
-        """Its entry in its shard's header."""
+        """Returns a tensor's entry in its shard's header."""
         return dict(self._shards[name].header)
 
     def raw(self, name: str) -> bytes:
+        """Returns a tensor's bytes."""
         return self._shards[name].read().tobytes()
 
     def get(self, name: str, rows: tuple[int, int] | None = None, cols: tuple[int, int] | None = None) -> torch.Tensor:
-        """A copy on the CPU, of all of it or of a window, with one-byte types as `uint8`."""
+        """Copies a tensor, or a window of it, to the CPU, with one-byte types as `uint8`."""
         stored = self._shards[name]
         if stored.header["dtype"] not in _DTYPES:
             raise stored.error(f"is {stored.header['dtype']}, but must be one of: {', '.join(_DTYPES)}")
@@ -82,7 +95,7 @@ class OfficialShards:
         )
 
     def verify(self, name: str) -> None:
-        """Checks its SHA-256 against the manifest, if there is one."""
+        """Checks a tensor's SHA-256 against the manifest, if there is one."""
         stored = self._shards[name]
         if self._checksums is not None and (
             digest := hashlib.sha256(self.raw(name)).hexdigest()
