@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from jaxq.checkpoint import views
-from jaxq.checkpoint.entries import Packed, packed
+from jaxq.checkpoint.entries import Packed
+from jaxq.checkpoint.matching import packed
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import INT4, WIDE_DTYPES
 from jaxq.formats.format import format_with

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxq.checkpoint import views
-from jaxq.checkpoint.entries import BYTES, Entry, Factor, packed, partner
+from jaxq.checkpoint.entries import BYTES, Entry, Factor
+from jaxq.checkpoint.matching import packed, partner
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E4M3
 from jaxq.formats.format import FORMATS, Format

@@ -9,17 +9,17 @@ import jax
 import typer
 
 import jaxq
-from jaxq.checkpoint.converter import Conversion, Summary
 from jaxq.checkpoint.dialects import WRITERS
 from jaxq.checkpoint.location import resolve
 from jaxq.cli import language_model
 from jaxq.cli.calibration import Fitted, batches_for, within_budget
 from jaxq.cli.console import UsageError, calibrating, notes, output, parse_formats, printable, progress_bar, table
+from jaxq.cli.converter import Conversion, Summary
 from jaxq.cli.options import AsJson, Calibration, Method, Revision, Seed, Token
 from jaxq.cli.text import read_text
 from jaxq.models.calibration import by_search
 from jaxq.plan import Weight
-from jaxq.plan.decisions import size
+from jaxq.plan.decisions import readable_size
 from jaxq.plan.patterns import family
 
 
@@ -137,7 +137,7 @@ def _print_summary(summary: Summary, destination: Path, format: str) -> None:
     )
     lines = [
         f"Wrote {destination}: {kept}.",
-        f"Size: {size(summary.bytes_before)} before, {size(summary.bytes_after)} after.",
+        f"Size: {readable_size(summary.bytes_before)} before, {readable_size(summary.bytes_after)} after.",
     ]
     for heading, names in (
         ("Left out, as scales of the source's own scheme", summary.dropped),
@@ -153,7 +153,7 @@ def _print_summary(summary: Summary, destination: Path, format: str) -> None:
         families.setdefault((family(name), reason), []).append(nbytes)
     wide = table(["left wide", "why"], ["tensors", "size"])
     for (name, reason), sizes in sorted(families.items(), key=lambda each: -sum(each[1])):
-        wide.add_row(printable(name), printable(reason), str(len(sizes)), size(sum(sizes)))
+        wide.add_row(printable(name), printable(reason), str(len(sizes)), readable_size(sum(sizes)))
     if families:
         output.print("", wide)
     for objection in summary.objections:

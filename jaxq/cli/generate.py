@@ -14,7 +14,7 @@ from jaxq.cli.options import AsJson, Revision, Token
 from jaxq.cli.tokenizer import Tokenizer
 from jaxq.models.generation import Options, capacity_for
 from jaxq.models.loading import config_of
-from jaxq.plan.decisions import size
+from jaxq.plan.decisions import readable_size
 
 _HALF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # The next token may bring its other bytes.
 
@@ -98,7 +98,5 @@ def _show(text: str) -> None:
 def _report(count: int, speed: float, weights: int, cache: int, *, has_ended: bool) -> None:
     cut = "" if has_ended else ", cut off by --max-new-tokens"
     place = jax.devices()[0].device_kind
-    errors.print(
-        f"{count} tokens at {speed:.1f} a second on {place}{cut}. Weights: {size(weights)}. KV cache: {size(cache)}.",
-        soft_wrap=True,
-    )
+    memory = f"Weights: {readable_size(weights)}. KV cache: {readable_size(cache)}."
+    errors.print(f"{count} tokens at {speed:.1f} a second on {place}{cut}. {memory}", soft_wrap=True)

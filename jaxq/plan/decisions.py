@@ -64,11 +64,17 @@ class Plan(Mapping[str, Step]):
             outcome = step.format.name if step.format else f"wide: {step.reason}"
             families.setdefault((repr(family(name))[1:-1], outcome), []).append(step)
         rows = [("weights", "count", "before", "after", "format")] + [
-            (name, str(len(steps)), size(Plan(steps).bytes_before), size(Plan(steps).bytes_after), outcome)
+            (
+                name,
+                str(len(steps)),
+                readable_size(Plan(steps).bytes_before),
+                readable_size(Plan(steps).bytes_after),
+                outcome,
+            )
             for (name, outcome), steps in families.items()
         ]
         saved = f"saves {1 - self.bytes_after / self.bytes_before:.0%}" if self.bytes_before else ""
-        rows.append(("all", str(len(self)), size(self.bytes_before), size(self.bytes_after), saved))
+        rows.append(("all", str(len(self)), readable_size(self.bytes_before), readable_size(self.bytes_after), saved))
         width = max(len(row[0]) for row in rows)
         return "\n".join("{:{width}}  {:>5}  {:>9}  {:>9}  {}".format(*row, width=width) for row in rows)
 
@@ -122,7 +128,7 @@ def matches_any(pattern: str, weights: Iterable[Weight]) -> bool:
     return any(_first_match(weight, [pattern]) for weight in weights)
 
 
-def size(nbytes: int) -> str:
+def readable_size(nbytes: int) -> str:
     unit, name = next(each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= each[0] or each[0] == 1e3)
     return f"{nbytes / unit:.1f} {name}"
 

@@ -18,7 +18,7 @@ from jaxq.transform import moves, ragged
 from jaxq.transform.layout import size_of
 from jaxq.transform.moves import Value
 from jaxq.transform.products import Contraction, fits
-from jaxq.transform.views import PackedView, Shards, View
+from jaxq.transform.views import PackedView, ShardMapOperand, View
 
 Values = Sequence[Value]
 
@@ -183,7 +183,7 @@ class Interpreter:
     def _shard_map(self, eqn: JaxprEqn, args: Values) -> Values:
         mesh = eqn.params["mesh"]
 
-        def sharded(value: Value, spec: jax.P) -> Shards[Value]:
+        def sharded(value: Value, spec: jax.P) -> ShardMapOperand[Value]:
             if isinstance(value, View) and (shards := value.sharded(jax.NamedSharding(mesh, spec))):
                 return shards
             return self.arrays([value], "a shard_map that cuts its blocks")[0], spec, lambda shard: shard

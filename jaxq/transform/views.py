@@ -20,7 +20,7 @@ from jaxq.transform.layout import Layout, Run, Runs, as_stored, regrouped, size_
 
 Same = Callable[[jax.Array], jax.Array]  # It changes no value, but may move an array or change its derivative.
 Kind = TypeVar("Kind")
-Shards = tuple[PyTree, PyTree, Callable[[PyTree], Kind]]
+ShardMapOperand = tuple[PyTree, PyTree, Callable[[PyTree], Kind]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ class View(abc.ABC):
         """Over Explicit axes."""
 
     @abc.abstractmethod
-    def sharded(self, sharding: NamedSharding) -> Shards[Self] | None:
+    def sharded(self, sharding: NamedSharding) -> ShardMapOperand[Self] | None:
         """What `shard_map` takes, its specs, and what makes a shard's view of that."""
 
     @abc.abstractmethod
@@ -115,7 +115,7 @@ class WideView(View):
     def resharded(self, sharding: NamedSharding) -> Self | None:
         return self.through(lambda values: jax.reshard(values, sharding))
 
-    def sharded(self, sharding: NamedSharding) -> Shards[Self] | None:
+    def sharded(self, sharding: NamedSharding) -> ShardMapOperand[Self] | None:
         if (layout := self._layout_of_a_shard(sharding)) is None:
             return None
         return self.layout.arranged(self.source), sharding.spec, lambda shard: self._holding(layout, shard)
@@ -192,7 +192,7 @@ class PackedView(View):
         shardings = self._shardings(sharding)
         return None if shardings is None else dataclasses.replace(self, source=jax.reshard(self.source, shardings))
 
-    def sharded(self, sharding: NamedSharding) -> Shards[Self] | None:
+    def sharded(self, sharding: NamedSharding) -> ShardMapOperand[Self] | None:
         shardings, layout = self._shardings(sharding), self._layout_of_a_shard(sharding)
         if shardings is None or layout is None:
             return None

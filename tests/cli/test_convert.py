@@ -11,8 +11,7 @@ import torch
 import transformers
 
 import jaxq
-from jaxq.checkpoint import converter
-from jaxq.cli import console
+from jaxq.cli import console, converter
 from tests import oracle
 from tests.checkpoint import files
 from tests.checkpoint.files import contents

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxq.checkpoint import stacks
-from jaxq.checkpoint.entries import Entry, Scheme, weights_beside
+from jaxq.checkpoint.entries import Entry, Scheme
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import weights_beside
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E4M3, E8M0, F32
 from jaxq.formats.format import FORMATS, Format, format_with

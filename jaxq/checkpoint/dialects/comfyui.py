@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from jaxq.checkpoint import views
-from jaxq.checkpoint.entries import Entry, Factor, Packed, packed, partner
+from jaxq.checkpoint.entries import Entry, Factor, Packed
 from jaxq.checkpoint.errors import CheckpointError
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import packed, partner
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.format import FORMATS, Format
 from jaxq.formats.layout import unswizzle_scales

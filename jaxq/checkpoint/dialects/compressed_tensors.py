@@ -7,8 +7,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxq.checkpoint import int4
-from jaxq.checkpoint.entries import Entry, Factor, Scheme, packed, partner
+from jaxq.checkpoint.entries import Entry, Factor, Scheme
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import packed, partner
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E2M1, E4M3, E8M0, F32, INT4, WIDE_DTYPES
 from jaxq.formats.format import FORMATS, Format, format_with
@@ -52,14 +53,10 @@ def objection(format: Format, shape: tuple[int, ...]) -> str | None:
 
 
 def stored(q: QArray, input_scale: np.ndarray | None) -> dict[str, np.ndarray]:
-    scales = np.asarray(q.scales)
+    scales = np.asarray(q.scales).reshape(1) if q.format.per_tensor else np.asarray(q.scales)
     tensors = {
         "weight_packed" if q.format.element == E2M1 else "weight": np.asarray(q.codes),
-        "weight_scale": scales.view(np.uint8)
-        if scales.dtype == E8M0
-        else scales.reshape(1)
-        if q.format.per_tensor
-        else scales,
+        "weight_scale": scales.view(np.uint8) if scales.dtype == E8M0 else scales,
     }
     if q.format.element == INT4:
         tensors |= {"weight_packed": int4.as_words(tensors.pop("weight")), "weight_shape": np.array(q.shape, np.int64)}

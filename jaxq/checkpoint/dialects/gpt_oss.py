@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from jaxq.checkpoint.entries import Entry, packed, partner
+from jaxq.checkpoint.entries import Entry
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import packed, partner
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.format import FORMATS
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from jaxq.checkpoint import int4, views
-from jaxq.checkpoint.entries import Entry, partner
+from jaxq.checkpoint.entries import Entry
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import partner
 from jaxq.checkpoint.shards import Stored
 
 _ZEROS = {"gptq": 0x77, "gptq_v2": 0x88}  # Two zero points of 8. The first version stores them one too small.

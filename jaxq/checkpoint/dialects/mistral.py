@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from jaxq.checkpoint.entries import Entry, cache_scale, packed
+from jaxq.checkpoint.entries import Entry
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import cache_scale, packed
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E4M3, F32
 from jaxq.formats.format import FORMATS, Format, format_with

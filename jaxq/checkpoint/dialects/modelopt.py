@@ -6,8 +6,9 @@ Llama 4's and gpt-oss's experts are stacks, [E, in, out], with those names as su
 from collections.abc import Iterator, Mapping
 
 from jaxq.checkpoint import stacks
-from jaxq.checkpoint.entries import Entry, Factor, packed, partner
+from jaxq.checkpoint.entries import Entry, Factor
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import packed, partner
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import E4M3
 from jaxq.formats.format import FORMATS

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from jaxq.checkpoint import stacks
-from jaxq.checkpoint.entries import Entry, weights_beside
+from jaxq.checkpoint.entries import Entry
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import weights_beside
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.format import FORMATS
 

@@ -4,8 +4,9 @@ import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 
-from jaxq.checkpoint.entries import Entry, packed, partner
+from jaxq.checkpoint.entries import Entry
 from jaxq.checkpoint.location import Json
+from jaxq.checkpoint.matching import packed, partner
 from jaxq.checkpoint.shards import Stored
 from jaxq.formats.dtypes import F32, FP8_DTYPES
 from jaxq.formats.format import Format, format_with

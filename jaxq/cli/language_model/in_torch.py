@@ -31,9 +31,8 @@ class TorchModel:
         """On the GPU if both frameworks have one and it has the room."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        fits = (device := fastest_device()) == "cpu" or size_in_f32(
-            checkpoint
-        ) <= MOST_OF_A_GPU * torch.cuda.mem_get_info()[0]
+        device = fastest_device()
+        fits = device == "cpu" or size_in_f32(checkpoint) <= MOST_OF_A_GPU * torch.cuda.mem_get_info()[0]
         model = torch_bridge.load_model(checkpoint.folder, dtype=torch.float32, device=device if fits else "cpu")
         if model.config.is_encoder_decoder or not model.can_generate():
             raise UsageError(

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 from jaxq.formats.qarray import QArray
 from jaxq.formats.sharding import count_of, cuts_of, names_of, split_of_part, units_of
-from jaxq.nnx.layers.kernels import FlaxLayer, KernelAxes, stack_of
+from jaxq.nnx.layers.kernels import FlaxLayer, KernelAxes, stack_shape
 
 
 def annotate(parts: Iterable[nnx.Variable[jax.Array] | None], layer: FlaxLayer, weight: QArray) -> None:
@@ -35,6 +35,6 @@ def _shard_counts(layer: FlaxLayer) -> list[int]:
 
 def _of_matrices(layer: FlaxLayer, annotation: Iterable[Hashable]) -> list[Hashable]:
     """Where several axes merge into one, only the first one's shards stay in one piece."""
-    axes, depth = KernelAxes.of(layer), len(stack_of(layer))
+    axes, depth = KernelAxes.of(layer), len(stack_shape(layer))
     names = [*annotation, *[None] * layer.kernel.ndim]
     return [*names[:depth], *(names[depth + merged[0]] for merged in axes.merged)]

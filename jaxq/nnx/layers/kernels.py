@@ -64,12 +64,12 @@ class KernelAxes(NamedTuple):
         return self.batch + self.outputs + self.inputs
 
 
-def stack_of(layer: FlaxLayer) -> tuple[int, ...]:
+def stack_shape(layer: FlaxLayer) -> tuple[int, ...]:
     return layer.kernel.shape[: -len(KernelAxes.of(layer).shape)]
 
 
 def matrices_shape(layer: FlaxLayer) -> tuple[int, ...]:
-    return *stack_of(layer), *KernelAxes.of(layer).matrices
+    return *stack_shape(layer), *KernelAxes.of(layer).matrices
 
 
 def of_each_matrix(function: Callable[..., Result], layer: FlaxLayer, *others: jax.Array | None) -> Result:

@@ -12,7 +12,7 @@ from jaxq import training
 from jaxq.formats.qarray import QArray
 from jaxq.formats.typing import PyTree
 from jaxq.nnx.layers.calls import Sharding, as_flax, inputs_of, output_of
-from jaxq.nnx.layers.kernels import FlaxLayer, KernelAxes, of_each_matrix, stack_of, vmapped
+from jaxq.nnx.layers.kernels import FlaxLayer, KernelAxes, of_each_matrix, stack_shape, vmapped
 from jaxq.runtime import private_jax
 from jaxq.training import Recipe
 from jaxq.training.state import initial, ref_of
@@ -61,7 +61,7 @@ class TrainedLayer(nnx.Module):
         return None if self.rngs is None else self.rngs()
 
     def _adopt(self, recipe: Recipe, key: jax.Array | None) -> None:
-        stack, is_one_matrix = stack_of(self._flax), len(KernelAxes.of(self._flax).matrices) == 2
+        stack, is_one_matrix = stack_shape(self._flax), len(KernelAxes.of(self._flax).matrices) == 2
         self.recipe = recipe
         self.scaling = nnx.data(initial(recipe, stack) if recipe.history and is_one_matrix else None)
         self.rngs = nnx.data(_streams(key, stack) if recipe.stochastic and key is not None else None)

@@ -1,4 +1,4 @@
-"""Writes a checkpoint again in another format, as `jaxq convert` does."""
+"""The work of `jaxq convert`: writes a checkpoint again in another format."""
 
 import ctypes
 import shutil
