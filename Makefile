@@ -11,7 +11,7 @@ APART := $(SHARDED) tests/h100 tests/manual tests/install
 WITHOUT_TORCH := $(addprefix tests/,calibration checkpoint gpu ops plan releases runtime sharded training transform)
 IN_PARALLEL := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
-.PHONY: demo test test-slow test-sharded test-model test-manual test-install lint test-latest test-h100 test-memcheck bench
+.PHONY: demo test test-slow test-sharded test-model test-manual test-install docs lint test-latest test-h100 test-memcheck bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jaxq convert $(MODEL) build/demo --format nvfp4 --force
@@ -35,13 +35,17 @@ test-sharded: .venv/ready
 test-model: .venv/ready
 	.venv/bin/pytest -q -m network $(APART:%=--ignore=%)
 
-# The examples in the README and the docs, and the notebooks.
+# The examples in the README, the docs and the docstrings, and the notebooks.
 test-manual: .venv/ready
 	JAX_PLATFORMS=cpu OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/manual
 
 # Installs a wheel, and the last commit, into fresh environments.
 test-install: .venv/ready
 	.venv/bin/pytest -q tests/install
+
+# The manual as a site, in build/site. Any warning is an error.
+docs: .venv-docs/ready
+	.venv-docs/bin/mkdocs build
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -74,6 +78,11 @@ bench: .venv/ready
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install -q -e '.[text$(CUDA:%=,%)]'
+	touch $@
+
+.venv-docs/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install -q -e '.[docs]'
 	touch $@
 
 .venv-latest/ready: pyproject.toml

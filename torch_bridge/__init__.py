@@ -5,6 +5,7 @@ its namesake in `jaxq`, but for `axis_name`, with a `QTensor` in place of a `QAr
 """
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 if find_spec("torch") is None:
     raise ModuleNotFoundError("torch_bridge needs torch; install jaxq with its `torch` extra", name="torch")
@@ -60,6 +61,11 @@ from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.transfer import to_jax, to_torch
 from torch_bridge.runtime.warmup import warm_up
 from torch_bridge.runtime.wrapper import wrap
+
+if TYPE_CHECKING:  # For type checkers and the manual, which cannot follow `__getattr__`.
+    from torch_bridge.huggingface.cache import PackedCache as PackedCache
+    from torch_bridge.huggingface.callback import DelayedScalingCallback as DelayedScalingCallback
+    from torch_bridge.huggingface.config import JaxqConfig as JaxqConfig
 
 __all__ = [
     "Experts",

@@ -1,4 +1,6 @@
-"""The Python examples in the docstrings of public names run. They share a process, to import the frameworks once."""
+"""Every public name is in the API's pages, and the Python examples in its docstring run."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,16 +9,17 @@ import torch
 
 import jaxq
 import torch_bridge
-from tests.manual.names import docstrings
-from tests.manual.pages import examples_in
+from tests.manual.names import docstrings, public_values
+from tests.manual.pages import PAGES, examples_in
 
 EXAMPLES = {name: examples for name, text in docstrings().items() if (examples := examples_in(text))}
 
 
+def test_the_api_pages_have_each_public_name_once():
+    assert sorted(re.findall(r"^::: (.*)", "".join(PAGES.values()), re.M)) == sorted(public_values())
+
+
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    imported = {"jax": jax, "jnp": jnp, "jaxq": jaxq, "torch": torch, "torch_bridge": torch_bridge}
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # As a user has them.
-        exec(compile("\n".join(EXAMPLES[name]), f"the example of {name}", "exec"), {"__name__": "example", **imported})
+def test_example_runs(name, run_examples):
+    run_examples(name, EXAMPLES[name], jax=jax, jnp=jnp, jaxq=jaxq, torch=torch, torch_bridge=torch_bridge)

@@ -219,7 +219,7 @@ def test_vmap_over_a_split_batch(shape):
 
 
 def test_the_manuals_example(tmp_path, monkeypatch):
-    code = (ROOT / "docs/sharding.md").read_text().split("```python\n")[1].split("```")[0]
+    code = (ROOT / "docs/guides/devices.md").read_text().split("```python\n")[1].split("```")[0]
     monkeypatch.chdir(tmp_path)
     exec(code, names := {})
     hidden = np.maximum(exact_product(names["x"], names["up"]), 0)
