@@ -41,7 +41,7 @@ from jaxq.transform import (
     split_packed,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NOT_QUANTIZED",
