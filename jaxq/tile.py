@@ -42,7 +42,31 @@ def quantize(
     layout: Layout | None = None,
     ptx: bool = False,
 ) -> QArray:
-    """Codes and scales for a tile [rows, columns]. Elements where `mask` is False count as zero."""
+    """Quantizes a tile inside a Pallas kernel.
+
+    Args:
+        x: The tile, `[rows, columns]`.
+        format: A name or a `Format`. For FP6, or for 4 bits in the "wgmma" layout, use `fake_quantize`.
+        scale: A fixed per-tensor scale or, for NVFP4, global scale. By default it is the tile's own.
+        mask: Elements where this is False count as zero, as those beyond an array's edge should.
+        layout: In a Mosaic GPU kernel, "strided" or "wgmma". Elsewhere None.
+        ptx: In a Triton kernel, whether to use NVIDIA's instructions.
+
+    Returns:
+        The tile's codes and scales, to store. E8M0 scales are `uint8`.
+
+    Example:
+        ```python
+        from jax.experimental import pallas as pl
+
+        def kernel(x_ref, codes_ref, scales_ref):
+            q = jaxq.tile.quantize(x_ref[...], "mxfp4")
+            codes_ref[...], scales_ref[...] = q.codes, q.scales
+
+        parts = jax.ShapeDtypeStruct((16, 16), jnp.uint8), jax.ShapeDtypeStruct((16, 1), jnp.uint8)
+        codes, scales = pl.pallas_call(kernel, parts, interpret=True)(jnp.ones((16, 32)))
+        ```
+    """
     known = _storable(get_format(format), layout)
 
     def of_tile(primitives: Primitives, x: jax.Array, scale: jax.Array | None) -> QArray:
@@ -57,7 +81,29 @@ def quantize(
 def dequantize(
     q: QArray, dtype: DTypeLike | None = None, *, layout: Layout | None = None, ptx: bool = False
 ) -> jax.Array:
-    """The values of a tile from `quantize`, or of `QArray(codes, scales, global_scale, format)` from loaded tiles."""
+    """Decodes a quantized tile inside a Pallas kernel.
+
+    Args:
+        q: The result of `quantize`, or `QArray(codes, scales, global_scale, format)` of tiles that you loaded.
+        dtype: f32, bf16 or f16; by default q's `source_dtype`.
+        layout: As for `quantize`.
+        ptx: As for `quantize`.
+
+    Returns:
+        The values, `[rows, columns]`.
+
+    Example:
+        ```python
+        from jax.experimental import pallas as pl
+
+        def kernel(codes_ref, scales_ref, y_ref):
+            q = jaxq.QArray(codes_ref[...], scales_ref[...], None, jaxq.get_format("mxfp4"))
+            y_ref[...] = jaxq.tile.dequantize(q, y_ref.dtype)
+
+        codes, scales = jnp.zeros((16, 16), jnp.uint8), jnp.full((16, 1), 127, jnp.uint8)
+        y = pl.pallas_call(kernel, jax.ShapeDtypeStruct((16, 32), jnp.float32), interpret=True)(codes, scales)
+        ```
+    """
     known = _storable(get_format(q.format), layout)
     wide = arguments.dtype("dtype", q.source_dtype if dtype is None else dtype)
 
@@ -78,7 +124,33 @@ def fake_quantize(
     layout: Layout | None = None,
     ptx: bool = False,
 ) -> jax.Array:
-    """`dequantize(quantize(x, format), dtype)`, without the packing."""
+    """Rounds a tile inside a Pallas kernel to the values that a format can hold, without packing them.
+
+    It gives `dequantize(quantize(x, format), dtype)`, and takes every format in every layout.
+
+    Args:
+        x: The tile, `[rows, columns]`.
+        format: A name or a `Format`.
+        scale: As for `quantize`.
+        mask: As for `quantize`.
+        dtype: f32, bf16 or f16; by default x's.
+        layout: As for `quantize`.
+        ptx: As for `quantize`.
+
+    Returns:
+        The rounded values, `[rows, columns]`.
+
+    Example:
+        ```python
+        from jax.experimental import pallas as pl
+
+        def kernel(x_ref, y_ref):
+            y_ref[...] = jaxq.tile.fake_quantize(jnp.maximum(x_ref[...], 0), "mxfp4")
+
+        x = jnp.ones((16, 32))
+        y = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+        ```
+    """
     known = get_format(format)
     x, scale = _checked(x, known, scale, mask)
     wide = arguments.dtype("dtype", x.dtype if dtype is None else dtype)

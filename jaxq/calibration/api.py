@@ -21,23 +21,33 @@ from jaxq.runtime import arguments
 
 
 class FallbackWarning(UserWarning):
-    """GPTQ had too little to go by, so a weight, or some of its columns, got only the search of scales."""
+    """Warns that GPTQ had too little data, so a weight, or some of its columns, got only the search of scales."""
 
 
 def fit(
     w: ArrayLike, format: str | Format, *, hessian: ArrayLike | None = None, scale: ArrayLike | None = None
 ) -> QArray:
-    """`quantize` for a weight, with less error. The result has the same format, and runs on the same kernels.
+    """Quantizes a weight with less error than `quantize`. The result has the same format, and runs on the same kernels.
 
     Each block gets the best of several scales. With a Hessian, GPTQ also lowers the error of `x @ w.T`, at some cost to
     that of w itself. Where the Hessian is singular, or inputs are always zero, a `FallbackWarning` says so, unless the
     call is traced.
 
     Args:
-        w: [N, K]. For a stack of matrices, use `jax.vmap` or `jax.lax.map`.
+        w: `[N, K]`. For a stack of matrices, use `jax.vmap` or `jax.lax.map`.
         format: A name or a `Format`.
-        hessian: `x.T @ x`, [K, K], for typical inputs x, in any scale. It should sum many more than K rows.
+        hessian: `x.T @ x`, `[K, K]`, for typical inputs x, in any scale. It should sum many more than K rows.
         scale: A fixed per-tensor scale or, for NVFP4, global scale.
+
+    Returns:
+        `[N, K]`.
+
+    Example:
+        ```python
+        x = jax.random.normal(jax.random.key(0), (256, 32))
+        w = jax.random.normal(jax.random.key(1), (16, 32))
+        q = jaxq.calibration.fit(w, "nvfp4", hessian=x.T @ x)
+        ```
     """
     q, shortfall = _checked_fit(w, format, hessian, scale)
     if shortfall:
@@ -46,7 +56,15 @@ def fit(
 
 
 class Fitting(contextlib.AbstractContextManager["Fitting"]):
-    """`fit` for a model's many weights. On leaving its `with` block, it warns once for each cause."""
+    """Fits many weights inside a `with` block, and at its end warns once for each cause of a fallback.
+
+    Example:
+        ```python
+        weights = {"up": jnp.ones((16, 32)), "down": jnp.ones((16, 32))}
+        with jaxq.calibration.Fitting() as fitting:
+            packed = {name: fitting.fit(name, w, "nvfp4") for name, w in weights.items()}
+        ```
+    """
 
     def __init__(self) -> None:
         self._names: dict[str, list[str]] = {}
@@ -60,6 +78,7 @@ class Fitting(contextlib.AbstractContextManager["Fitting"]):
         hessian: ArrayLike | None = None,
         scale: ArrayLike | None = None,
     ) -> QArray:
+        """Does what `jaxq.calibration.fit` does. `name` is what a warning calls the weight."""
         q, shortfall = _checked_fit(w, format, hessian, scale)
         if shortfall:
             self._names.setdefault(shortfall, []).append(name)

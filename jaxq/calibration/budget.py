@@ -9,15 +9,28 @@ from jaxq.plan import Plan, Step, fused_with
 
 
 def spend_bits(plan: Plan, damage: Mapping[str, float], bits: float, wider: str | Format = "fp8_row") -> Plan:
-    """The plan, with the weights that suffer most for their size moved to a wider format, as far as the budget goes.
+    """Moves the weights that suffer most for their size to a wider format, as far as a budget of bits allows.
 
     Projections that engines fuse move together, and so do the experts of a layer.
 
     Args:
-        plan: In which all weights have their narrow format.
+        plan: One in which all weights have their narrow format.
         damage: What rounding costs, by the name of each weight that may move.
-        bits: The most for each quantized weight, on average. Scales count.
+        bits: The most bits that the quantized weights may take for each value, on average. Scales count.
         wider: The format to move to.
+
+    Returns:
+        A new plan.
+
+    Raises:
+        ValueError: If the narrow formats alone exceed the budget.
+
+    Example:
+        ```python
+        plan = jaxq.plan_weights({"a.weight": jnp.ones((64, 64)), "b.weight": jnp.ones((64, 64))}, "nvfp4")
+        plan = jaxq.calibration.spend_bits(plan, {"a.weight": 0.1, "b.weight": 0.5}, bits=7)
+        assert [each.name for each in plan.formats.values()] == ["nvfp4", "fp8_row"]
+        ```
     """
     narrow = [plan[name] for name in plan.formats]
     count, least = sum(math.prod(step.weight.shape) for step in narrow), sum(step.nbytes for step in narrow)

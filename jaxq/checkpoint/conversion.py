@@ -55,7 +55,17 @@ def plan_weights(
     skip: Iterable[str] | None = None,
     config: Mapping[str, object] | None = None,
 ) -> Plan:
-    """What `quantize_weights` would do with the same arguments. A `Checkpoint`'s tensors are not read."""
+    """Tells what `quantize_weights` would do with the same arguments. A `Checkpoint`'s tensors are not read for it.
+
+    Returns:
+        Each weight's format, or the reason why it stays wide. Print it for a table.
+
+    Example:
+        ```python
+        tensors = {"up_proj.weight": jnp.ones((16, 32)), "lm_head.weight": jnp.ones((16, 32))}
+        print(jaxq.plan_weights(tensors, "nvfp4"))
+        ```
+    """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors is a {type(tensors).__name__}; pass a mapping from names to arrays")
     if isinstance(tensors, Checkpoint):
@@ -80,19 +90,28 @@ def quantize_weights(
     act_format: str | Format | None = None,
     config: Mapping[str, object] | None = None,
 ) -> Mapping[str, Tensor]:
-    """A lazy mapping for `save`, in which each floating-point matrix called "<module>.weight" is quantized.
+    """Quantizes a model's weights by their names, for `save`. Each is quantized only when it is read.
 
-    A stack of experts is parted into each expert's matrices. NVFP4 projections that engines fuse share their global
-    scale. A matrix whose rows are not made of whole blocks stays as it is, unless the blocks are square, since no
-    dialect could hold it.
+    It takes each floating-point matrix that is called `<module>.weight`, and parts a stack of experts into each
+    expert's matrices. NVFP4 projections that engines fuse share their global scale. A matrix whose rows are not made of
+    whole blocks stays as it is, unless the blocks are square, since no dialect could hold it.
 
     Args:
-        tensors: JAX or NumPy arrays by name.
+        tensors: JAX or NumPy arrays by name, or a `Checkpoint`.
         format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them. They replace
             the default, which leaves embeddings, heads and routers. To leave more, map patterns to None in `format`.
         act_format: Declares that each quantized layer's input is quantized too.
         config: The model's config.json, which tells how its weights lie; by default a `Checkpoint`'s own.
+
+    Returns:
+        A lazy mapping of all the tensors, which keeps none of them in memory.
+
+    Example:
+        ```python
+        tensors = {"up_proj.weight": jnp.ones((16, 32)), "down_proj.weight": jnp.ones((32, 16))}
+        jaxq.save(jaxq.quantize_weights(tensors, {"down_proj": "fp8_row", "*": "nvfp4"}), "packed")
+        ```
     """
     plan = plan_weights(tensors, format, skip=skip, config=config)
     act_format = None if act_format is None else get_format(act_format)
@@ -183,8 +202,10 @@ def _described(name: str, value: object) -> jax.ShapeDtypeStruct | QArray:
     """Without its values, which a lazy mapping must be free to drop."""
     if isinstance(value, QArray):
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), value)
-    if isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
-        return jax.ShapeDtypeStruct(np.shape(value), np.result_type(value))
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return jax.ShapeDtypeStruct(value.shape, value.dtype)
+    if isinstance(value, int | float):
+        return jax.ShapeDtypeStruct((), np.result_type(value))
     cure = (
         'flatten it to dotted names, such as "layers.0.q_proj.weight"'
         if isinstance(value, Mapping)

@@ -2,4 +2,4 @@
 
 
 class CheckpointError(ValueError):
-    """Its message names the file and, where there is one, the tensor."""
+    """Says that a checkpoint cannot be read as it is. The message names the file and, if there is one, the tensor."""

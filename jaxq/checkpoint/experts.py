@@ -32,16 +32,28 @@ def load_experts(
     sharding: NamedSharding | None = None,
     shared: bool = True,
 ) -> Experts:
-    """Reads one expert layer, with the `shared_experts` beside it if there are any. Its weights stay packed.
+    """Reads one layer's experts from a checkpoint, for `moe`. Their weights stay packed.
+
+    It also reads the `shared_experts` beside them, if there are any.
 
     Args:
         checkpoint: From `jaxq.load`.
-        module: Such as "model.layers.0.mlp.experts", "mtp.0.ffn.experts" or "block.0.mlp".
+        module: The experts' name, such as "model.layers.0.mlp.experts", "mtp.0.ffn.experts" or "block.0.mlp".
         variant: By default "gpt_oss" for gpt-oss's names, "deepseek_v41" for a file with FP8 in 32x32 blocks, and
             "swiglu" for any other whose config agrees with that.
         act_format: As for `Experts`.
-        sharding: That of the gate, [E, I, H], with H whole. The rest follows it, and each process reads only its own.
+        sharding: That of the gate, `[E, I, H]`, with H whole. The rest follows it, and each process reads only its own.
         shared: False reads the routed experts alone.
+
+    Raises:
+        CheckpointError: If a tensor is missing, or the config shows experts that no default variant computes.
+
+    Example:
+        ```python
+        w = jaxq.quantize(jnp.ones((32, 32)), "mxfp4")
+        jaxq.save({f"experts.{e}.{name}_proj.weight": w for e in range(2) for name in ("gate", "up", "down")}, "moe")
+        assert len(jaxq.load_experts(jaxq.load("moe"), "experts")) == 2
+        ```
     """
     fused = checkpoint.entries.get(f"{module}.gate_up_proj.weight")
     if isinstance(fused, Packed) and fused.has_halves and checkpoint.config.get("model_type") != "gpt_oss":

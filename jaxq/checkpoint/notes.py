@@ -19,16 +19,26 @@ _CARRIED = "_notes"
 
 @dataclasses.dataclass(frozen=True)
 class Notes:
-    """`save` takes these from a lazy mapping's `notes`, or from what `on` gave. `load` gives back the first four.
+    """What a checkpoint must record of a model beyond its tensors, such as the format of each layer's input.
+
+    `load`, `quantize_weights` and `export` hand their notes on to `save` by themselves. For tensors of your own, use
+    `on`. `load` gives back the first four fields.
 
     Attributes:
         act_formats: The format of each module's input, where that is quantized.
-        transposed: The quantized modules whose weight an unquantized model holds as [in, out].
+        transposed: The quantized modules whose weight an unquantized model holds as `[in, out]`.
         stacks: The stacks that were parted into each expert's matrices, by the names that they had.
         loads_packed: Whether transformers' `from_pretrained` is to hand the files to jaxq.
         wide: Linear layers that are not quantized, and may have no tensor, as a tied head has none.
         aliases: Other names under which a reader may know a module.
         is_trained: Whether the weights are a model's own, and so cannot be quantized again to please an engine.
+
+    Example:
+        ```python
+        notes = jaxq.Notes(act_formats={"up": jaxq.get_format("fp8")})
+        jaxq.save(notes.on({"up.weight": jaxq.quantize(jnp.ones((16, 32)), "fp8")}), "noted")
+        assert jaxq.load("noted").notes.act_formats == notes.act_formats
+        ```
     """
 
     act_formats: Mapping[str, Format] = dataclasses.field(default_factory=dict)
@@ -40,7 +50,11 @@ class Notes:
     is_trained: bool = False
 
     def on(self, tensors: Mapping[str, Value]) -> dict[str, Value]:
-        """The tensors in a plain dict. Its `QArray`s carry these notes, so it may be filtered, merged or renamed."""
+        """Attaches these notes to tensors, for `save` to find.
+
+        Returns:
+            The tensors in a plain dict. Its `QArray`s carry the notes, so it may be filtered, merged or renamed.
+        """
 
         def noted(name: str, value: Value) -> Value:
             if isinstance(value, QArray):

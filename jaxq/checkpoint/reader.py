@@ -37,34 +37,45 @@ def load(
     token: str | bool | None = None,
     mmap: bool = False,
 ) -> "Checkpoint":
-    """Opens a safetensors file, a folder, or a model on the Hugging Face Hub, which is downloaded first.
-
-    Only headers are read here. Raises `CheckpointError` if the files do not fit together.
+    """Opens a safetensors checkpoint, quantized or not, in any dialect that jaxq reads. Only its headers are read here.
 
     Args:
-        path_or_hub_id: What exists on disk is never looked for on the Hub.
+        path_or_hub_id: A file, a folder, or a model's name on the Hugging Face Hub, which is downloaded first. What
+            exists on disk is never looked for on the Hub.
         revision: A branch, tag or commit on the Hub.
         shardings: Maps names, or globs of them, to where tensors go. The first that matches counts. Each process then
             reads only what its own devices hold.
         token: For a gated or private model; by default `HF_TOKEN`, or that of `hf auth login`.
         mmap: Lets arrays on the CPU use the file's own pages, read-only, where they are aligned as `save` aligns them.
             The file must not be rewritten in place while they live.
+
+    Returns:
+        A mapping from names to tensors, in which a weight and its scales are one `QArray`.
+
+    Raises:
+        CheckpointError: If the files do not fit together, or are quantized in a way that jaxq does not read.
+
+    Example:
+        ```python
+        jaxq.save({"up.weight": jaxq.quantize(jnp.ones((16, 32)), "nvfp4")}, "packed")
+        w = jaxq.load("packed")["up.weight"]  # A QArray, which is read now.
+        ```
     """
     return Checkpoint(locate(path_or_hub_id, revision, token), shardings, mmap=mmap)
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Tensors by name, each read anew when it is asked for.
+    """A checkpoint that `load` has opened: a mapping from names to tensors, each read anew when it is asked for.
 
-    A weight and its scales are one `QArray`, under "<module>.weight". A static activation scale is
-    "<module>.input_scale", and multiplies. A 64-bit tensor stays in NumPy if JAX would narrow it.
+    A weight and its scales are one `QArray`, under `<module>.weight`. A static activation scale is
+    `<module>.input_scale`, and multiplies. A 64-bit tensor stays in NumPy if JAX would narrow it.
 
     Attributes:
         folder: Where its files are.
         config: Its config.json, or empty.
         dialect: Its `quant_method`, or None if the config names none.
         entries: Each tensor's `shape`, `dtype`, `format` and `nbytes`, known without reading it.
-        formats: Those of its quantized weights.
+        formats: The distinct formats of its quantized weights.
         notes: What jaxq noted in its config.
     """
 
@@ -98,19 +109,31 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def model_config(self) -> Json:
-        """The config as an unquantized checkpoint of the model has it."""
+        """Its config without what that says of quantization, as an unquantized checkpoint of the model has it."""
         return without_quantization(self.config)
 
     def read_json(self, file: str) -> Json:
-        """A file beside the weights, such as generation_config.json."""
+        """Reads a JSON file that lies beside the weights, such as generation_config.json."""
         return read_json(self.folder / file)
 
     def read(self, name: str, sharding: NamedSharding | None) -> Tensor:
-        """A tensor on this sharding, or with None on the default device."""
+        """Reads a tensor onto this sharding, or with None onto the default device."""
         return placement.read(self.entries[name], sharding)
 
     def window(self, name: str, rows: Window = None, columns: Window = None) -> Tensor:
-        """Reads only a part of a tensor's last two axes. Each is a slice or (start, stop), on whole blocks."""
+        """Reads only a part of a tensor's last two axes.
+
+        Args:
+            name: The tensor's name.
+            rows: A slice or `(start, stop)`, which must not cut a block; by default all.
+            columns: The same for the last axis.
+
+        Example:
+            ```python
+            jaxq.save({"up.weight": jaxq.quantize(jnp.ones((16, 32)), "nvfp4")}, "packed")
+            assert jaxq.load("packed").window("up.weight", rows=(0, 8)).shape == (8, 32)
+            ```
+        """
         entry = self.entries[name]
         axes = zip(
             (rows, columns), ("rows", "columns"), (-2, -1), entry.format.block if entry.format else (1, 1), strict=True
@@ -119,7 +142,15 @@ class Checkpoint(Mapping[str, Tensor]):
         return entry.read(row_span, column_span)
 
     def dense(self, name: str, dtype: DTypeLike = BF16) -> tuple[str, jax.Array | np.ndarray]:
-        """A tensor's name and values as an unquantized checkpoint of the model has them. `dtype` is for decoding."""
+        """Reads a tensor as an unquantized checkpoint of the model has it.
+
+        Args:
+            name: The tensor's name here.
+            dtype: The type to which a quantized weight is decoded. Any other tensor keeps its own.
+
+        Returns:
+            Its name in such a checkpoint, and its values, transposed if the model holds them so.
+        """
         if name in self._doubts:
             raise CheckpointError(self._doubts[name])
         entry, value = self.entries[name], self[name]

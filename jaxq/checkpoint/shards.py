@@ -139,7 +139,23 @@ class Stored:
 
 
 class Shards(Mapping[str, Stored]):
-    """The stored tensors of a file, an index or a folder. A shard is opened when one of its tensors is asked for."""
+    """The tensors of a safetensors checkpoint as they are stored, with no dialect applied, even if `load` refuses them.
+
+    It maps each name to a description with the tensor's `dtype` and `shape`, whose `read()` gives a NumPy array.
+    Packed FP4 is `uint8`. A shard is opened when one of its tensors is asked for.
+
+    Args:
+        path: A safetensors file, an index or a folder.
+
+    Attributes:
+        path: The index, or the only file.
+
+    Example:
+        ```python
+        jaxq.save({"up.weight": jaxq.quantize(jnp.ones((16, 32)), "nvfp4")}, "packed")
+        assert jaxq.Shards("packed")["up.weight_scale"].read().shape == (16, 2)
+        ```
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = entry_point(resolve_source(path))
@@ -168,7 +184,7 @@ class Shards(Mapping[str, Stored]):
         return len(self._files)
 
     def unlisted(self) -> dict[str, Stored]:
-        """The tensors that the index omits, from its shards and from the others of their series."""
+        """Finds the tensors that the index omits, in its shards and in the others of their numbered series."""
         folder, files = self.path.parent, set(self._files.values())
         if self.path.suffix == ".json":
             for pattern in {"*".join(map(glob.escape, series)) for series in map(series_of, files) if series}:

@@ -38,17 +38,28 @@ def save(
     max_shard_bytes: int = 5 * 10**9,
     companions: Iterable[str | os.PathLike[str]] = (),
 ) -> None:
-    """Writes a Hugging Face folder, replacing the checkpoint that it holds. If that fails, the old one stays.
+    """Writes tensors as a Hugging Face checkpoint: a folder with safetensors files and a config.json.
+
+    It replaces the checkpoint that the folder holds, and keeps its other files. If it fails, the old one stays.
 
     Args:
-        tensors: JAX or NumPy arrays, and QArrays under "<module>.weight". A lazy mapping is read a tensor at a time.
-            The `notes` that `load`, `quantize_weights` and `export` give their results go into the config.
+        tensors: JAX or NumPy arrays, and a `QArray` of `[out, in]` under `<module>.weight` for each quantized weight. A
+            lazy mapping is read a tensor at a time. Their `Notes`, if they have any, go into the config.
         path: The folder.
         dialect: "compressed-tensors", or "fp8" for DeepSeek's and Qwen's block FP8.
         config: The model's config, as a dict or transformers' object; by default the folder's. It gets its
             `quantization_config` here.
-        max_shard_bytes: A shard is larger only if one weight is.
+        max_shard_bytes: The largest size of a file. One is larger only if a single weight is.
         companions: Files to copy in with the weights, such as the tokenizer's.
+
+    Raises:
+        ValueError: If the dialect cannot hold a weight, which `can_save` tells ahead.
+
+    Example:
+        ```python
+        w = jaxq.quantize(jnp.ones((16, 32)), "nvfp4")
+        jaxq.save({"up.weight": w, "up.bias": jnp.zeros(16)}, "packed", config={"model_type": "mine"})
+        ```
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors is a {type(tensors).__name__}; pass a mapping from names to arrays")
@@ -81,7 +92,22 @@ def encode(
     dialect: str = "compressed-tensors",
     config: Mapping[str, object] | None = None,
 ) -> tuple[Tensors, Json | None]:
-    """What `save` would write, for a framework that writes the files: each tensor, and the `quantization_config`."""
+    """Returns what `save` would write, for a framework that writes the files itself.
+
+    Args:
+        tensors: As for `save`.
+        dialect: As for `save`.
+        config: The model's config, as a dict.
+
+    Returns:
+        The NumPy arrays by their names in the files, and the `quantization_config`, which is None if nothing needs one.
+
+    Example:
+        ```python
+        stored, settings = jaxq.encode({"up.weight": jaxq.quantize(jnp.ones((16, 32)), "nvfp4")})
+        assert sorted(stored) == ["up.weight_global_scale", "up.weight_packed", "up.weight_scale"]
+        ```
+    """
     _check_dialect(dialect)
     tensors = with_stacks_parted(tensors)
     encoder = Encoder(dialect, dict(config or {}), notes.notes_of(tensors))
@@ -90,7 +116,19 @@ def encode(
 
 
 def can_save(format: str | Format, shape: Sequence[int], dialect: str = "compressed-tensors") -> bool:
-    """Whether a dialect holds a matrix of this format and shape."""
+    """Tells whether `save` can write a matrix of this format and shape.
+
+    Args:
+        format: A name or a `Format`.
+        shape: That of the values, `[out, in]`.
+        dialect: As for `save`.
+
+    Example:
+        ```python
+        assert jaxq.can_save("nvfp4", (16, 32))
+        assert not jaxq.can_save("nvfp4", (16, 24))  # Its rows are not whole blocks of 16.
+        ```
+    """
     _check_dialect(dialect)
     return not WRITERS[dialect].objection(get_format(format), tuple(shape))
 

@@ -15,13 +15,15 @@ _TAIL = 10  # Standard deviations, beyond which float64 sees no mass.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Codebook:
-    """A code decodes to `levels[code] * step`, so that the int8 tensor cores can multiply it.
+    """The 16 values that the 4-bit codes of a `RotatedArray` stand for. `lloyd_max` makes one.
+
+    A code decodes to `levels[code] * step`, so that the int8 tensor cores can multiply it.
 
     Attributes:
-        centroids: f32 [16], ascending: Lloyd and Max's optimum.
-        bounds: f32 [15], midway between those, as `rmsquant` takes them.
-        levels: int8 [16], the centroids in steps.
-        step: The one that fits the centroids best.
+        centroids: f32 `[16]`, ascending: the values with the least squared error, as Lloyd and Max defined them.
+        bounds: f32 `[15]`, midway between the centroids, as `rmsquant` takes them.
+        levels: int8 `[16]`, the centroids as whole numbers of steps.
+        step: The size of a step, chosen to fit the centroids best.
     """
 
     centroids: np.ndarray
@@ -31,7 +33,22 @@ class Codebook:
 
 
 def lloyd_max(width: int) -> Codebook:
-    """The codebook for rows of this width. Stored codes depend on it, so it must not change."""
+    """Computes the codebook for rotated rows of a given width.
+
+    It has the 16 values that best code one coordinate of a random unit vector. Stored codes depend on it, so it is the
+    same in every release.
+
+    Args:
+        width: The length of a row, 2 or more.
+
+    Returns:
+        A `Codebook` of read-only NumPy arrays.
+
+    Example:
+        ```python
+        bounds = jaxq.lloyd_max(128).bounds  # [15]
+        ```
+    """
     if not isinstance(width, numbers.Integral) or width < 2:
         raise ValueError(f"width is {width!r}, but must be an integer, 2 or more")
     return _codebook(int(width))

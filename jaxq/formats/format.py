@@ -16,15 +16,25 @@ RULES = {**dict.fromkeys(WIDE_DTYPES, ("amax",)), E4M3: ("two_level",), E8M0: ("
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """How values are stored: `value = code * (scale * global_scale)`.
+    """Describes how values are stored in few bits: `value = code * (scale * global_scale)`.
+
+    Wherever jaxq takes a format's name, it also takes a `Format`. This is a frozen dataclass, so `dataclasses.replace`
+    makes a variant of one from `get_format`.
 
     Attributes:
-        name: For messages and tables.
-        element: The codes' type: E4M3, E5M2, E2M3, E3M2, E2M1, int4, or a `SmallFloat`.
-        block: The (rows, columns) that share a scale. `(1, None)` is a row and `(None, None)` the tensor.
-        scale_dtype: f32, bf16, f16, E8M0, or E4M3 under an f32 global scale.
-        rule: How a block's largest magnitude becomes its scale.
+        name: What messages and tables call it.
+        element: The type of the codes: E4M3, E5M2, E2M3, E3M2, E2M1 or int4 from `ml_dtypes`, or a `SmallFloat`.
+        block: The rows and columns that share a scale. `(1, None)` is a whole row, and `(None, None)` the tensor.
+        scale_dtype: The type of the scales: f32, bf16, f16, E8M0, or E4M3 under an f32 global scale.
+        rule: How a block's largest magnitude becomes its scale. It is "amax" for f32, bf16 and f16 scales,
+            "two_level" for E4M3, and "floor", "ceil", "rceil" or "even" for E8M0.
         amax_floor: A block's largest magnitude counts as at least this.
+
+    Example:
+        ```python
+        fp8_1x64 = jaxq.Format("fp8_1x64", jnp.float8_e4m3fn, (1, 64), jnp.float32, "amax")
+        assert jaxq.quantize(jnp.ones((4, 128)), fp8_1x64).scales.shape == (4, 2)
+        ```
     """
 
     name: str
@@ -65,29 +75,32 @@ class Format:
 
     @property
     def codes(self) -> Element:
-        """What is known of its element type."""
+        """What is known of the element type, such as its `bits` and its `largest` value."""
         return element_of(self.element)
 
     @property
     def codes_per_byte(self) -> int | Fraction:
-        """1, 2, or 4/3 for 6-bit codes. A row's length is a multiple of its numerator."""
+        """How many codes a byte holds: 1, 2, or 4/3 for 6 bits. A row's length is a multiple of the numerator."""
         return Fraction(8, self.codes.bits) if 8 % self.codes.bits else 8 // self.codes.bits
 
     @property
     def codes_dtype(self) -> np.dtype:
+        """The type of a `QArray`'s codes: an FP8 type, or else `uint8`."""
         return self.codes.codes_dtype
 
     @property
     def per_tensor(self) -> bool:
+        """Whether the whole tensor has a single scale."""
         return self.block == (None, None)
 
     @property
     def two_level(self) -> bool:
+        """Whether the blocks' scales lie under a global scale, as NVFP4's do."""
         return self.rule == "two_level"
 
     @property
     def has_wide_scales(self) -> bool:
-        """Whether a code times its scale may have too many bits for bf16."""
+        """Whether the scales are f32, bf16 or f16. A code times such a scale may have too many bits for bf16."""
         return self.scale_dtype in WIDE_DTYPES
 
     @property
@@ -96,10 +109,11 @@ class Format:
         return self.per_tensor or self.two_level
 
     def values_shape(self, codes_shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns the shape of the values that packed codes of this shape hold."""
         return *codes_shape[:-1], codes_shape[-1] * 8 // self.codes.bits
 
     def cannot_pack(self, length: int) -> str | None:
-        """Why a row of this length does not fill whole bytes."""
+        """Returns the reason why a row of this length does not fill whole bytes, or None if it does."""
         codes, size = self.codes_per_byte.as_integer_ratio()
         if length % codes == 0:
             return None
@@ -108,7 +122,7 @@ class Format:
         return f"{self.name} packs {codes} codes to {size} bytes; pad the last axis to a multiple of {codes}"
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of the scales of an array: one for each block, partial ones included."""
+        """Returns the shape of the scales for values of this shape: one for each block, partial ones included."""
         if self.per_tensor:
             return (1,) * len(shape)
         block = ((1,) * len(shape) + self.block)[-len(shape) :]
@@ -141,7 +155,13 @@ ACTIVATION_FORMAT = dataclasses.replace(FORMATS["mxfp8"], name="act_qdq", amax_f
 
 
 def format_names() -> tuple[str, ...]:
-    """The names that `get_format` knows."""
+    """Lists the names of the built-in formats.
+
+    Example:
+        ```python
+        assert "nvfp4" in jaxq.format_names()
+        ```
+    """
     return tuple(FORMATS)
 
 
@@ -156,7 +176,19 @@ def format_with(element: ElementType, block: Sequence[int | None], scale_dtype: 
 
 
 def get_format(name: str | Format) -> Format:
-    """The format of that name. A `Format` is returned as it is."""
+    """Looks up a built-in format by its name.
+
+    Args:
+        name: One of `format_names()`. A `Format` is returned as it is.
+
+    Raises:
+        ValueError: If no format has that name.
+
+    Example:
+        ```python
+        assert jaxq.get_format("nvfp4").block == (1, 16)
+        ```
+    """
     if isinstance(name, Format):
         return name
     if not isinstance(name, str):

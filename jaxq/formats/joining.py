@@ -11,9 +11,22 @@ from jaxq.formats.qarray import QArray
 
 
 def concatenate(parts: Iterable[QArray]) -> QArray:
-    """Joins arrays of one format by their rows, the last axis but one. No value changes.
+    """Joins quantized arrays by their rows without changing a value, as when q, k and v are fused into one weight.
 
-    So a scale of a whole tensor becomes one for each row: `fp8` gives `fp8_row`, and NVFP4 a global scale for each.
+    A scale for a whole tensor becomes one for each row. So `fp8` parts give `fp8_row`, and `nvfp4` parts give a global
+    scale for each row.
+
+    Args:
+        parts: Arrays of one format, `[..., N, K]`, that differ only in N. Only the last may end inside a block.
+
+    Returns:
+        `[..., the sum of N, K]`.
+
+    Example:
+        ```python
+        w = jaxq.quantize(jnp.ones((16, 32)), "nvfp4")
+        assert jaxq.concatenate([w, w]).shape == (32, 32)
+        ```
     """
     parts = list(parts)
     if not parts or not all(isinstance(each, QArray) and each.ndim > 1 for each in parts):

@@ -8,7 +8,22 @@ from jaxq.formats.bits import unfolded
 
 
 def swizzle_scales(scales: ArrayLike) -> jax.Array:
-    """One-byte scales [..., rows, columns] to [..., bytes] in the 128x4 layout, padded with zero bytes."""
+    """Rearranges a `QArray`'s scales into the 128x4 layout, which cuBLAS and flashinfer read on Blackwell.
+
+    jaxq's own ops take scales as they are, so this is only for handing them to another library.
+
+    Args:
+        scales: `[..., rows, columns]` of a one-byte type: E8M0, E4M3 or `uint8`.
+
+    Returns:
+        `[..., bytes]` of the same type, padded with zero bytes to whole tiles of 128 rows and 4 columns.
+
+    Example:
+        ```python
+        q = jaxq.quantize(jnp.ones((16, 32)), "nvfp4")
+        assert jaxq.swizzle_scales(q.scales).shape == (512,)
+        ```
+    """
     scales = _one_byte(scales)
     if scales.ndim < 2:
         raise ValueError(f"scales have shape {scales.shape}; the 128x4 layout needs rows and columns")
@@ -20,7 +35,21 @@ def swizzle_scales(scales: ArrayLike) -> jax.Array:
 
 
 def unswizzle_scales(swizzled: ArrayLike, rows: int, columns: int) -> jax.Array:
-    """The inverse of `swizzle_scales`: [..., bytes] to [..., rows, columns]."""
+    """Rearranges scales from the 128x4 layout into the row-major order that a `QArray` has.
+
+    Args:
+        swizzled: `[..., bytes]` of a one-byte type, as `swizzle_scales` gives them.
+        rows: The number of rows of scales, without the padding.
+        columns: The number of scales in a row, without the padding.
+
+    Returns:
+        `[..., rows, columns]`.
+
+    Example:
+        ```python
+        scales = jaxq.unswizzle_scales(jnp.zeros(512, jnp.uint8), 16, 2)  # [16, 2]
+        ```
+    """
     swizzled = _one_byte(swizzled)
     down, across = _tiles(rows, columns)
     if min(rows, columns) < 0 or swizzled.shape[-1:] != (down * across * 512,):

@@ -19,15 +19,26 @@ Index = int | slice | jax.Array | np.ndarray
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class QArray:
-    """Codes with their scales: a pytree, and a constant to autodiff.
+    """A quantized array: codes of few bits, with the scales that turn them into values.
+
+    `quantize` makes one, `linear` multiplies by it, and `dequantize` gives its values. It is a pytree, so it passes
+    through `jit`, `vmap` and `scan`, and autodiff takes it for a constant.
 
     Attributes:
-        codes: FP8, or `uint8` that holds narrower codes from its low bits up: two of 4 bits, or four of 6 in three.
-        scales: One for each block, row-major, with the rank of `codes`. A stack of per-tensor arrays has
-            one for each member.
-        global_scale: None, or f32 whose shape is that of some leading axes: a scalar, or one for each expert.
+        codes: FP8, or `uint8` that holds narrower codes from its low bits up: two of 4 bits in a byte, or four of 6
+            bits in three.
+        scales: One for each block, row-major, with the rank of `codes`. A stack of per-tensor arrays may have one for
+            each member.
+        global_scale: None, or f32 in the shape of some leading axes: a scalar, say, or one for each expert.
         format: What the codes and scales mean.
         source_dtype: The type that was quantized, and that `dequantize` returns by default.
+
+    Example:
+        ```python
+        q = jaxq.quantize(jnp.ones((16, 32)), "nvfp4")
+        assert (q.shape, q.codes.shape, q.scales.shape) == ((16, 32), (16, 16), (16, 2))
+        first_rows = q[:8]
+        ```
     """
 
     codes: jax.Array
@@ -40,7 +51,20 @@ class QArray:
     def from_parts(
         cls, codes: ArrayLike, scales: ArrayLike, format: str | Format, *, global_scale: ArrayLike | None = None
     ) -> Self:
-        """Checks and wraps stored tensors. E8M0 scales may be `uint8`, and a per-tensor scale a scalar."""
+        """Makes a `QArray` of codes and scales that come from elsewhere, and checks that they fit each other.
+
+        Args:
+            codes: `[..., K]` of FP8, or `uint8` with the packed codes: `[..., K / 2]` for 4 bits.
+            scales: One for each block, row-major. E8M0 scales may be `uint8`, and a per-tensor scale a scalar.
+            format: A name or a `Format`.
+            global_scale: NVFP4's f32 scale, which multiplies: a scalar, or one for each index of some leading axes.
+
+        Example:
+            ```python
+            codes, scales = jnp.zeros((4, 16), jnp.uint8), jnp.full((4, 1), 127, jnp.uint8)
+            assert jaxq.QArray.from_parts(codes, scales, "mxfp4").shape == (4, 32)
+            ```
+        """
         format = get_format(format)
         for name, part in (("scales", scales), ("global_scale", global_scale)):
             if isinstance(part, np.ndarray) and part.dtype == np.float64:
@@ -67,19 +91,25 @@ class QArray:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.codes.ndim
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the values, which is `source_dtype`."""
+        """The type of the values, which is `source_dtype`."""
         return self.source_dtype
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the codes and all scales take."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Self:
-        """Of any axes but the last: integers, slices, and one array of integers. It never cuts a block."""
+        """Takes a part of any axes but the last, by integers, slices and at most one array of integers.
+
+        Raises:
+            IndexError: If that would cut a block.
+        """
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) >= self.ndim:
             raise IndexError(f"a QArray of shape {self.shape} keeps its last axis whole; dequantize it first")
@@ -95,7 +125,11 @@ class QArray:
         return (self[index] for index in range(self.shape[0]))
 
     def per_member(self, axes: int = 1) -> Self:
-        """With any scale that a stack shares repeated along so many leading axes, as `scan` and `vmap` need."""
+        """Gives each member of a stack its own copy of a scale that they share, so that `scan` and `vmap` can slice it.
+
+        Args:
+            axes: How many leading axes are the stack's.
+        """
 
         def repeated(part: jax.Array) -> jax.Array:
             missing = (1,) * (axes - part.ndim)
@@ -126,7 +160,10 @@ class QArray:
         return dataclasses.replace(self, codes=codes, scales=scales, global_scale=global_scale)
 
     def check(self) -> None:
-        """Raises unless the parts fit each other. JAX rebuilds pytrees from any leaves, so ops call this."""
+        """Raises TypeError or ValueError unless the codes, the scales and the format fit each other.
+
+        JAX rebuilds a pytree from any leaves, so the constructor checks nothing, and the ops call this.
+        """
         name = self.format.name
         if self.codes.dtype != self.format.codes_dtype:
             raise TypeError(

@@ -12,13 +12,20 @@ from jaxq.formats.typing import AnyArray
 
 
 class Rotation(NamedTuple):
-    """A gather, a change of signs, and then a Hadamard transform of each block.
+    """A random rotation of rows, which spreads their outliers over all coordinates before they are coded in 4 bits.
 
-    The block is the largest power of two that divides the width.
+    It permutes a row, changes some of its signs, and then applies a Hadamard transform to each block. The block is the
+    largest power of two that divides the width. Both operands of `rotated_linear` must have the same rotation.
 
     Attributes:
-        permutation: int32 [D].
-        signs: int8 [D], each 1 or -1.
+        permutation: int32 `[D]`.
+        signs: int8 `[D]`, each 1 or -1.
+
+    Example:
+        ```python
+        rotation = jaxq.Rotation.from_seed(32, seed=7)
+        w = jaxq.quantize_rotated(jnp.ones((16, 32)), rotation)
+        ```
     """
 
     permutation: AnyArray
@@ -26,7 +33,12 @@ class Rotation(NamedTuple):
 
     @classmethod
     def from_seed(cls, width: int, seed: int = 0) -> "Rotation":
-        """As NumPy arrays. A seed gives the same rotation on every machine, and in every release."""
+        """Draws a rotation as NumPy arrays. A seed gives the same one on every machine, and in every release.
+
+        Args:
+            width: D, the length of a row, which must be even.
+            seed: From 0 to `2**32 - 1`.
+        """
         if not isinstance(width, numbers.Integral) or width < 2 or width % 2:
             raise ValueError(f"width is {width!r}, but two codes share a byte; pad the rows to an even length")
         if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**32:
@@ -36,13 +48,16 @@ class Rotation(NamedTuple):
 
 
 class RotatedArray(NamedTuple):
-    """Rows as 4-bit codes of their rotated directions, and their lengths. It is a constant to autodiff.
+    """Rows that are stored as their lengths, and as 4-bit codes of their rotated directions.
+
+    `quantize_rotated` makes one, `rotated_linear` multiplies by it, and `dequantize_rotated` gives its values. It is a
+    pytree, and autodiff takes it for a constant.
 
     Attributes:
-        codes: uint8 [..., D / 2], the even index in the low nibble. They index `lloyd_max(D)`.
-        norms: f32 [...].
-        permutation: The rotation's.
-        signs: The rotation's.
+        codes: uint8 `[..., D / 2]`, with the even index in the low nibble. They index `lloyd_max(D)`.
+        norms: f32 `[...]`, the length of each row.
+        permutation: int32 `[D]`, of its `Rotation`.
+        signs: int8 `[D]`, of its `Rotation`.
     """
 
     codes: AnyArray
@@ -52,14 +67,17 @@ class RotatedArray(NamedTuple):
 
     @property
     def rotation(self) -> Rotation:
+        """The rotation that the rows went through."""
         return Rotation(self.permutation, self.signs)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the values, `[..., D]`."""
         return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the codes, the norms and the rotation take."""
         return sum(part.nbytes for part in self)
 
 

@@ -20,15 +20,51 @@ _MOST_SHARDS = 64  # That a message lists.
 
 
 def shard(q: Shardable, sharding: NamedSharding) -> Shardable:
-    """Places a `QArray`, a `RotatedArray` or an array, so that each device has whole blocks and their scales."""
+    """Splits a quantized array between devices, so that each has whole blocks and their scales.
+
+    It is `jax.device_put` with the result of `shardings_of`.
+
+    Args:
+        q: A `QArray`, a `RotatedArray` or a plain array.
+        sharding: How its values are to be split.
+
+    Raises:
+        ValueError: If that would cut a block or a packed byte. The message lists the shard counts that would not.
+
+    Example:
+        ```python
+        mesh = jax.make_mesh((1,), ("model",))
+        w = jaxq.quantize(jnp.ones((16, 32)), "nvfp4")
+        w = jaxq.shard(w, jax.NamedSharding(mesh, jax.P("model", None)))
+        ```
+    """
     return jax.device_put(q, shardings_of(q, sharding))
 
 
 def shardings_of(q: PyTree, sharding: NamedSharding, *, name: str = "q") -> PyTree:
-    """The sharding of each part of a `QArray` whose values have this one. Each `spec` suits `shard_map`.
+    """Works out the sharding of each part of a quantized array from the sharding of its values.
 
-    Raises ValueError if that would cut a block or a packed byte. An array has the sharding itself.
-    A `RotatedArray` keeps whole rows, and its rotation is on every device.
+    A scale that a whole axis shares is on every device. A `RotatedArray` keeps whole rows, and its rotation is on every
+    device too.
+
+    Args:
+        q: A `QArray`, a `RotatedArray` or a plain array. Its parts may be `jax.ShapeDtypeStruct`s.
+        sharding: How its values are to be split.
+        name: What an error's message calls it.
+
+    Returns:
+        A pytree like q with a `NamedSharding` for each leaf, as `jit` takes them. Their specs suit `shard_map`.
+
+    Raises:
+        ValueError: If that would cut a block or a packed byte.
+
+    Example:
+        ```python
+        mesh = jax.make_mesh((1,), ("model",))
+        w = jaxq.quantize(jnp.ones((16, 32)), "nvfp4")
+        shardings = jaxq.shardings_of(w, jax.NamedSharding(mesh, jax.P("model", None)))
+        assert (shardings.scales.spec, shardings.global_scale.spec) == (jax.P("model", None), jax.P())
+        ```
     """
     if not hasattr(q, "shape"):
         raise TypeError(f"{name} is a {type(q).__name__}; pass one array or QArray, and build Experts from those")

@@ -62,22 +62,22 @@ _ONLY_VALUES = {"hidden_act": "silu", "partial_rotary_factor": 1, "is_causal": T
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The static part of a `Decoder`.
+    """The settings of a `Decoder`: all of it that is not an array.
 
     Attributes:
-        model_type: Its family.
-        heads: Of the queries.
-        kv_heads: Of the keys and values.
-        width: Of a head.
-        epsilon: Of each RMSNorm.
+        model_type: Its family, as config.json names it.
+        heads: The number of query heads.
+        kv_heads: The number of heads of keys and values.
+        width: The length of one head.
+        epsilon: What each RMSNorm adds to its mean square.
         rope: How positions turn queries and keys.
         windows: For each layer, how many keys a query sees, its own among them; or None for all.
-        context: The most tokens that it was made for.
-        top_k: The experts for each token, or 0.
-        renormalizes: Whether the weights of those experts add up to 1.
+        context: The most tokens that the model was made for.
+        top_k: How many experts each token goes to, or 0 if there are none.
+        renormalizes: Whether the weights of a token's experts add up to 1.
         variant: The experts' activation.
-        end_tokens: Those that end a reply.
-        attention_format: As `jaxq.attention` takes it, for calls without a cache.
+        end_tokens: The tokens that end a reply.
+        attention_format: The `format` of `jaxq.attention`, for calls without a cache.
     """
 
     model_type: str
@@ -96,11 +96,16 @@ class Config:
 
     @property
     def family(self) -> Family:
+        """What the decoder knows of this model type beyond its config, such as whether it has attention sinks."""
         return FAMILIES[self.model_type]
 
     @classmethod
     def from_json(cls, config: Json) -> Self:
-        """Raises ValueError, with its name, for anything that the decoder does not implement."""
+        """Reads the settings from the content of a config.json.
+
+        Raises:
+            ValueError: For a setting that the decoder does not implement, with its name.
+        """
         if not isinstance(model_type := config.get("model_type"), str) or model_type not in FAMILIES:
             raise ValueError(f"its model_type is {model_type!r}, and the decoder runs only {', '.join(FAMILIES)}")
         family = FAMILIES[model_type]

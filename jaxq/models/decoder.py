@@ -27,15 +27,23 @@ def layer_name(number: int) -> str:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Decoder:
-    """A causal language model, from `jaxq.models.load`. It is a pytree, so pass it to `jit` as an argument.
+    """A causal language model in plain JAX, which `load` returns. It is a pytree, so pass it to `jit` as an argument.
 
     Attributes:
         config: All that is not an array.
-        embedding: [vocabulary, hidden], in the type of the activations.
+        embedding: `[vocabulary, hidden]`, in the type of the activations.
         layers: Each is a pytree too.
-        norm: The weight of the last RMSNorm.
-        head: None if the embedding serves as the head.
+        norm: `[hidden]`, the weight of the last RMSNorm.
+        head: The projection to logits, or None if the embedding serves as that.
         mesh: If there is one, its last axis splits the heads, and the hidden values or the experts.
+
+    Example:
+        ```py
+        model = jaxq.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="nvfp4")
+        caches = model.empty_caches(batch=1, capacity=64)
+        logits, caches = model.extend(caches, [[1, 4093, 198]])
+        logits, caches = model.extend(caches, logits[:, -1:].argmax(-1))
+        ```
     """
 
     config: Config = dataclasses.field(metadata={"static": True})
@@ -46,13 +54,26 @@ class Decoder:
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
-        """From [batch, tokens] to f32 logits, [batch, tokens, vocabulary]. Pad sequences at their ends."""
+        """Computes the logits of whole sequences, without a cache.
+
+        Args:
+            tokens: Integers, `[batch, tokens]`. Pad shorter sequences at their ends.
+
+        Returns:
+            f32 `[batch, tokens, vocabulary]`.
+        """
         return self.logits(self.hidden(tokens)[0])
 
     def extend(self, caches: Caches, tokens: ArrayLike, counts: ArrayLike | None = None) -> tuple[jax.Array, Caches]:
-        """The logits of tokens that follow those in the caches, and the caches with them.
+        """Computes the logits of tokens that follow those in the caches, and appends them to the caches.
 
-        `counts` says how many of each sequence's tokens are real. Donate the caches to `jit`, to write them in place.
+        Args:
+            caches: From `empty_caches`, or from the last call. Donate them to `jit`, to write them in place.
+            tokens: Integers, `[batch, tokens]`.
+            counts: `[batch]`: how many of each sequence's tokens are real. By default all are.
+
+        Returns:
+            The logits, f32 `[batch, tokens, vocabulary]`, and the new caches.
         """
         hidden, caches = self.hidden(tokens, caches, counts)
         return self.logits(hidden), caches
@@ -60,7 +81,7 @@ class Decoder:
     def hidden(
         self, tokens: ArrayLike, caches: Caches = (), counts: ArrayLike | None = None
     ) -> tuple[jax.Array, Caches]:
-        """The same up to the last layer's result."""
+        """Does what `extend` does, but stops at the last layer's result, `[batch, tokens, hidden]`."""
         x = self.embed(tokens)
         if not caches:
             angles = self.config.rope.from_start(x)
@@ -75,6 +96,7 @@ class Decoder:
         return x, extended
 
     def embed(self, tokens: ArrayLike) -> jax.Array:
+        """Looks up the embeddings of tokens: from `[batch, tokens]` to `[batch, tokens, hidden]`."""
         if isinstance(tokens, list | tuple) and len(set(map(np.shape, tokens))) > 1:
             raise ValueError("the sequences in tokens have different lengths; pad them at their ends")
         tokens = np.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
@@ -86,11 +108,19 @@ class Decoder:
         return rows.get(mode="fill", wrap_negative_indices=False, out_sharding=sharding if any(sharding.spec) else None)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
+        """Applies the last norm and the head: from `[..., hidden]` to f32 `[..., vocabulary]`."""
         head = self.head or Linear("lm_head", self.embedding)
         return head(rms_norm(hidden, self.norm, self.config.epsilon), dtype=np.dtype(np.float32))
 
     def empty_caches(self, batch: int, capacity: int, format: str | None = None) -> Caches:
-        """One for each layer: in bf16, or f32 for a model in f32. With a format, keys are centred on the prompt's."""
+        """Makes an empty `KVCache` for each layer.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The most tokens in each.
+            format: "fp8" or "nvfp4", in which keys are centred on the prompt's. By default the caches are bf16, or
+                f32 for a model in f32.
+        """
         shape = batch, self.config.kv_heads, self.config.width
 
         def empty() -> KVCache:
@@ -106,7 +136,10 @@ class Decoder:
         return [empty() for _ in self.layers]
 
     def modules(self) -> dict[str, Linear | Mixture]:
-        """The layers' projections and experts, by their names. Fused ones end in `qkv_proj` and `gate_up_proj`."""
+        """Returns the layers' projections and experts, by their names in the checkpoint.
+
+        Projections that were fused have names that end in `qkv_proj` and `gate_up_proj`.
+        """
         return {
             f"{layer_name(number)}.{name}": module
             for number, layer in enumerate(self.layers)
@@ -114,9 +147,11 @@ class Decoder:
         }
 
     def with_adapters(self, adapters: Mapping[str, Adapter]) -> Self:
-        """The model in which `adapters[name](x)` is added to the result of each of those `modules`.
+        """Returns a model in which a function of a module's input is added to its result, as in LoRA.
 
-        The arrays of an adapter that is a pytree, such as a `jax.tree_util.Partial`, become leaves of the model.
+        Args:
+            adapters: Such a function for some of the names in `modules()`. If it is a pytree, as a
+                `jax.tree_util.Partial` is, its arrays become leaves of the model.
         """
         modules = self._modules_with(adapters)
 
@@ -127,6 +162,7 @@ class Decoder:
         return self.with_modules({name: adapted(modules[name], each) for name, each in adapters.items()})
 
     def with_modules(self, modules: Mapping[str, Linear | Mixture]) -> Self:
+        """Returns a model that has these modules in place of those of the same names in `modules()`."""
         self._modules_with(modules)
 
         def replaced(number: int, layer: Layer) -> Layer:
@@ -138,6 +174,7 @@ class Decoder:
 
     @property
     def nbytes(self) -> int:
+        """The bytes that all its weights take."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def _modules_with(self, names: Iterable[str]) -> dict[str, Linear | Mixture]:

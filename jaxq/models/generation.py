@@ -57,25 +57,33 @@ class _Settings(NamedTuple):
 def generate(
     model: Decoder, tokens: Prompts, max_new_tokens: int, *, temperature: float = 0.0, **options: Unpack[Options]
 ) -> jax.Array:
-    """The tokens that follow each prompt: int32 [batch, max_new_tokens]. A reply that has ended repeats its end token.
+    """Generates a reply to each of a batch of prompts. The first call compiles.
 
     Args:
         model: From `load`.
-        tokens: [batch, tokens], or a list of prompts of any lengths.
-        max_new_tokens: For each prompt.
-        temperature: 0 takes the likeliest token.
-        **options: These:
-            top_k: Samples among so many of the likeliest tokens.
-            top_p: And among the fewest of those that hold this share of their probability.
-            key: A PRNG key or a seed; by default 0.
-            end_tokens: By default the model's own. With none, no reply ends early.
-            cache_format: "fp8" or "nvfp4"; by default bf16, or f32 for a model in f32.
-            capacity: The tokens that a prompt and its reply may have together. By default it is the next power of two
-                from 2048 on. Another capacity or batch size compiles anew.
-            chunk: How many tokens of each prompt are read at once.
+        tokens: Integers, `[batch, tokens]`, or a list of prompts of any lengths.
+        max_new_tokens: The length of the longest reply.
+        temperature: 0 takes the likeliest token. Anything more samples.
+        **options: Any of the keywords below.
+
+    Keyword Args:
+        top_k (int | None): Samples among so many of the likeliest tokens.
+        top_p (float | None): Samples among the fewest of those that hold this share of their probability.
+        key (jax.Array | int): A PRNG key or a seed; by default 0.
+        end_tokens (Collection[int] | None): By default the model's own. With `()`, no reply ends early.
+        cache_format (str | None): "fp8" or "nvfp4"; by default bf16, or f32 for a model in f32.
+        capacity (int | None): The tokens that a prompt and its reply may have together. By default it is the next power
+            of two from 2048 on. Another capacity or batch size compiles anew.
+        chunk (int | None): How many tokens of each prompt are read at once.
+
+    Returns:
+        int32 `[batch, max_new_tokens]`. A reply that has ended repeats its end token.
 
     Example:
-        >>> generate(model, [[1, 450, 7483], [1, 512]], 32, temperature=0.7, top_p=0.9)
+        ```py
+        model = jaxq.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="nvfp4")
+        replies = jaxq.models.generate(model, [[1, 4093, 198], [1, 9690]], 32, temperature=0.7, top_p=0.9)
+        ```
     """
     state, settings = _start(model, tokens, max_new_tokens, temperature, **options)
     state = _decode(model, settings, state, np.int32(max_new_tokens))
@@ -86,7 +94,18 @@ def generate(
 def stream(
     model: Decoder, tokens: Prompts, max_new_tokens: int, *, temperature: float = 0.0, **options: Unpack[Options]
 ) -> Iterator[np.ndarray]:
-    """The columns of `generate`'s result, a few at a time, until every reply has ended."""
+    """Generates the same replies as `generate`, from the same arguments, and gives their tokens as they come.
+
+    Returns:
+        An iterator of int32 `[batch]`, the next token of each reply. It stops when every reply has ended.
+
+    Example:
+        ```py
+        model = jaxq.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="nvfp4")
+        for [token] in jaxq.models.stream(model, [[1, 4093, 198]], 32):
+            print(token)
+        ```
+    """
     state, settings = _start(model, tokens, max_new_tokens, temperature, **options)
 
     def columns(state: _State) -> Iterator[np.ndarray]:

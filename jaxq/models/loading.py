@@ -37,26 +37,29 @@ def load(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> Decoder:
-    """A Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or gpt-oss model, whose packed weights stay packed.
-
-    Raises `CheckpointError`, with its name, for a setting or a tensor that the decoder does not implement.
+    """Loads a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or gpt-oss model. Quantized weights stay packed.
 
     Args:
-        path_or_hub_id: As for `jaxq.load`, or its result.
+        path_or_hub_id: A folder, a model's name on the Hugging Face Hub, or the result of `jaxq.load`.
         format: Quantizes the weights that are wide, one at a time, as `jaxq.quantize_weights` does.
-        dtype: That of the activations and the wide weights: f32, f16 or bf16. By default the embedding's, but f32
-            on a CPU, which is several times slower in the others.
+        dtype: The type of the activations and the wide weights: f32, f16 or bf16. By default it is the embedding's, but
+            f32 on a CPU, which is several times slower in the others.
         act_format: Quantizes each packed projection's input, with the checkpoint's static scales if it has any. By
             default, that happens only if jaxq saved the model so.
-        skip: As for `jaxq.quantize_weights`.
-        attention_format: As `jaxq.attention` takes it, for calls without a cache. By default nothing is rounded.
+        skip: Patterns of the modules to leave wide. They replace the default: embeddings, heads and routers.
+        attention_format: The `format` of `jaxq.attention`, for calls without a cache. By default nothing is rounded.
         mesh: Its last axis splits the heads, and the hidden values or the experts.
-        revision: As for `jaxq.load`.
-        token: As for `jaxq.load`.
+        revision: A branch, tag or commit on the Hub.
+        token: For a gated or private model, as for `jaxq.load`.
+
+    Raises:
+        CheckpointError: For a setting or a tensor that the decoder does not implement, with its name.
 
     Example:
-        >>> model = load("HuggingFaceTB/SmolLM2-135M-Instruct", format="nvfp4")
-        >>> logits = model([[1, 2, 3]])
+        ```py
+        model = jaxq.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="nvfp4")
+        logits = model([[1, 4093, 198]])  # [1, 3, vocabulary]
+        ```
     """
     if skip is not None and format is None:
         raise ValueError("skip lists what a format leaves wide; pass format too")

@@ -24,15 +24,27 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 def train_model(model: Model, recipe: str | Recipe, *, skip: Iterable[str] = ("lm_head",), seed: int = 0) -> Model:
-    """Makes each `nnx.Linear`, `LinearGeneral` and `Einsum` jaxq's, in place, and returns the model.
+    """Converts a Flax NNX model in place, so that its linear layers train in a recipe. Its parameters stay the same.
 
-    Its parameters stay the same.
+    Each `nnx.Linear`, `nnx.LinearGeneral` and `nnx.Einsum` becomes jaxq's layer of that name. Subclasses of those,
+    which may do more, are left alone.
 
     Args:
-        model: Subclasses of those, which may do more, are left alone.
-        recipe: A name or a `Recipe`. With a history, call `advance` after each update.
+        model: Any module that holds such layers.
+        recipe: A name or a `Recipe`. If it has a history, call `advance` after each update.
         skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
         seed: For stochastic rounding.
+
+    Returns:
+        The same model.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        model = jaxq.nnx.train_model(nnx.Sequential(nnx.Linear(32, 16, rngs=nnx.Rngs(0))), "fp8")
+        gradients = nnx.grad(lambda model: model(jnp.ones((8, 32))).sum())(model)
+        ```
     """
     recipe = training.get_recipe(recipe)
     for number, (layer, _) in enumerate(_layers(model, recipe.weight, skip)):
@@ -43,17 +55,46 @@ def train_model(model: Model, recipe: str | Recipe, *, skip: Iterable[str] = ("l
 
 
 def advance(model: nnx.Module) -> None:
-    """Ends a step of delayed scaling. With any other recipe it does nothing."""
+    """Ends a step of delayed scaling, so that the next step's scales take this one's magnitudes into account.
+
+    Call it after each update of the parameters. With a recipe that has no history, it does nothing.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        layer = jaxq.nnx.Linear(32, 16, recipe="fp8_delayed", rngs=nnx.Rngs(0))
+        gradients = nnx.grad(lambda layer: layer(jnp.ones((8, 32))).sum())(layer)
+        jaxq.nnx.advance(layer)
+        ```
+    """
     training.advance([each._state for _, each in nnx.iter_graph(model) if isinstance(each, TrainedLayer)])
 
 
 def quantize_model(
     model: Model, format: Formats, *, act_format: str | Format | None = None, skip: Iterable[str] = ("lm_head",)
 ) -> Model:
-    """Packs the layers that `train_model` would convert, in place, and returns the model. On an error nothing changes.
+    """Packs the weights of a Flax NNX model's linear layers in place, for inference. On an error nothing changes.
 
-    A layer that was trained in this format keeps the weight that it was trained with. `skip` is `train_model`'s.
-    `format` may be a mapping from patterns to formats or None, in which the first match wins.
+    It takes the layers that `train_model` would convert. One that was trained in this format keeps the rounded weight
+    that it was trained with.
+
+    Args:
+        model: Any module that holds such layers.
+        format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
+        act_format: Quantizes each packed layer's input too.
+        skip: Modules to leave, with all that they hold: whole parts of a dotted name, or globs of them.
+
+    Returns:
+        The same model.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        model = jaxq.nnx.quantize_model(nnx.Sequential(nnx.Linear(32, 16, rngs=nnx.Rngs(0))), "nvfp4")
+        y = model(jnp.ones((8, 32)))  # [8, 16]
+        ```
     """
     act_format = None if act_format is None else get_format(act_format)
 
@@ -78,9 +119,21 @@ def pack(layer: FlaxLayer, weight: QArray, act_format: Format | None) -> None:
 
 
 def export(model: nnx.Module) -> dict[str, jax.Array | QArray]:
-    """The parameters by dotted name, for `jaxq.save` and `load`. A converted layer has a rounded "weight", [out, in].
+    """Collects a Flax NNX model's parameters and batch statistics, for `jaxq.save` and `jaxq.nnx.load`.
 
-    A `RotatedLinear` has the fields of its `RotatedArray` instead.
+    A layer that is packed, or trained in a recipe, gives its rounded weight as `<module>.weight`, a `QArray` of
+    `[out, in]`. A `RotatedLinear` gives the fields of its `RotatedArray` instead.
+
+    Returns:
+        The tensors by their dotted names.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        model = jaxq.nnx.quantize_model(nnx.Sequential(nnx.Linear(32, 16, rngs=nnx.Rngs(0))), "nvfp4")
+        jaxq.save(jaxq.nnx.export(model), "exported")
+        ```
     """
     wrapped = _wrapped(model)
     layers = {

@@ -22,13 +22,27 @@ Tensors = Mapping[str, Tensor]
 
 
 def load(model: Model, source: str | os.PathLike[str] | Tensors) -> Model:
-    """Gives a model the tensors of an `export`, in place, and returns it. On an error nothing changes.
+    """Loads the tensors of an `export` into a Flax NNX model, in place. On an error nothing changes.
 
-    Each layer whose weight is rounded there is packed, with its format for activations.
+    Each layer whose weight is rounded there becomes a packed one, with its format for activations.
 
     Args:
         model: One that is not packed yet. It may come from `nnx.eval_shape`, so that no wide weight is ever made.
         source: The export, or the folder in which `jaxq.save` put it.
+
+    Returns:
+        The same model.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        def make():
+            return nnx.Sequential(nnx.Linear(32, 16, rngs=nnx.Rngs(0)))
+
+        jaxq.save(jaxq.nnx.export(jaxq.nnx.quantize_model(make(), "nvfp4")), "exported")
+        model = jaxq.nnx.load(nnx.eval_shape(make), "exported")
+        ```
     """
     source = source if isinstance(source, Mapping) else reader.load(source)
     act_formats, tensors = dict(notes_of(source).act_formats), dict(source)

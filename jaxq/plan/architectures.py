@@ -15,6 +15,10 @@ NOT_QUANTIZED = (
     *("*embed*", "*_emb", "wte", "wpe", "shared", "relative_attention_bias"),
     *("*norm*", "*head", "gate", "router", "shared_expert_gate"),
 )
+"""The patterns of the modules that stay wide by default where only their names are known.
+
+They match embeddings, norms, heads and routers. To leave more, pass `skip=[*jaxq.NOT_QUANTIZED, "down_proj"]`.
+"""
 
 # Projections that engines fuse into one product.
 FUSED = (
@@ -35,11 +39,11 @@ _RENAMED_STACKS = {"input_linear.weight": f"experts.{GATE_UP}", "output_linear.w
 
 
 class Stacking(NamedTuple):
-    """How a stack of experts is laid out.
+    """Describes how a tensor that holds all of a layer's experts is laid out.
 
     Attributes:
-        is_transposed: Whether it is [E, in, out].
-        is_interleaved: Whether the gate's and up's outputs alternate. Otherwise the gate's come first.
+        is_transposed: Whether it is `[E, in, out]`. Otherwise it is `[E, out, in]`.
+        is_interleaved: Whether the outputs of gate and up alternate. Otherwise the gate's come first.
     """
 
     is_transposed: bool = False
@@ -86,7 +90,16 @@ def architecture_of(config: Mapping[str, object]) -> Architecture:
 
 
 def stack_of(name: str) -> tuple[str, str] | None:
-    """For a tensor that is named like a stack of experts: their module, and "gate_up_proj" or "down_proj"."""
+    """Tells from a tensor's name whether it is a stack of experts, as transformers holds them.
+
+    Returns:
+        The experts' module and either "gate_up_proj" or "down_proj"; or None for any other name.
+
+    Example:
+        ```python
+        assert jaxq.plan.stack_of("mlp.experts.down_proj") == ("mlp.experts", "down_proj")
+        ```
+    """
     for stored, usual in _RENAMED_STACKS.items():
         if name.endswith(f".{stored}"):
             name = name.removesuffix(stored) + usual
@@ -95,5 +108,17 @@ def stack_of(name: str) -> tuple[str, str] | None:
 
 
 def expert_matrices(experts: str, stack: str, expert: int) -> list[str]:
-    """The modules under which a packed file holds one expert's part of a stack."""
+    """Names the modules under which a quantized checkpoint holds one expert's part of a stack.
+
+    Args:
+        experts: The experts' module, as `stack_of` gives it.
+        stack: "gate_up_proj" or "down_proj".
+        expert: The expert's number.
+
+    Example:
+        ```python
+        names = jaxq.plan.expert_matrices("experts", "gate_up_proj", 3)
+        assert names == ["experts.3.gate_proj", "experts.3.up_proj"]
+        ```
+    """
     return [f"{experts}.{expert}.{each}".lstrip(".") for each in _MATRICES[stack]]

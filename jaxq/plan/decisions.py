@@ -11,10 +11,21 @@ from jaxq.plan.patterns import ends_with, family, is_skipped
 from jaxq.plan.weights import Weight
 
 Formats = str | Format | Mapping[str, str | Format | None]
+"""What a whole model takes as its format.
+
+It is a name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins:
+`{"down_proj": "fp8_row", "*": "nvfp4"}`.
+"""
 
 
 class Step(NamedTuple):
-    """A weight's format, or None and the reason why it stays wide."""
+    """What a `Plan` does with one weight.
+
+    Attributes:
+        weight: What is known of the weight.
+        format: The format that it gets, or None if it stays wide.
+        reason: Why it stays wide, if it does.
+    """
 
     weight: Weight
     format: Format | None
@@ -22,7 +33,7 @@ class Step(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """After the conversion."""
+        """The bytes that the weight takes after the conversion, with its scales."""
         if self.format is None:
             return self.weight.nbytes
         count, rows, columns = self.weight.matrices
@@ -31,7 +42,11 @@ class Step(NamedTuple):
 
 
 class Plan(Mapping[str, Step]):
-    """A `Step` for each tensor of two axes or more, by its name. Print it for a table."""
+    """The format that each of a model's weights gets, or the reason why it stays wide. Print it for a table.
+
+    It maps the name of each tensor of two axes or more to a `Step`. `jaxq.plan_weights`, `jaxq.plan_params` and
+    `make_plan` return one.
+    """
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self._steps = {step.weight.name: step for step in steps}
@@ -47,15 +62,17 @@ class Plan(Mapping[str, Step]):
 
     @property
     def formats(self) -> dict[str, Format]:
-        """Of the weights that are quantized."""
+        """The format of each weight that is quantized, by its name."""
         return {name: step.format for name, step in self.items() if step.format}
 
     @property
     def bytes_before(self) -> int:
+        """The bytes that all these weights take as they are."""
         return sum(step.weight.nbytes for step in self.values())
 
     @property
     def bytes_after(self) -> int:
+        """The bytes that they take after the conversion, with their scales."""
         return sum(step.nbytes for step in self.values())
 
     def __repr__(self) -> str:
@@ -63,33 +80,37 @@ class Plan(Mapping[str, Step]):
         for name, step in self.items():
             outcome = step.format.name if step.format else f"wide: {step.reason}"
             families.setdefault((repr(family(name))[1:-1], outcome), []).append(step)
-        rows = [("weights", "count", "before", "after", "format")] + [
-            (
-                name,
-                str(len(steps)),
-                readable_size(Plan(steps).bytes_before),
-                readable_size(Plan(steps).bytes_after),
-                outcome,
-            )
-            for (name, outcome), steps in families.items()
-        ]
+        rows = [("weights", "count", "before", "after", "format")]
+        rows += [Plan(steps)._row(*labels) for labels, steps in families.items()]
         saved = f"saves {1 - self.bytes_after / self.bytes_before:.0%}" if self.bytes_before else ""
-        rows.append(("all", str(len(self)), readable_size(self.bytes_before), readable_size(self.bytes_after), saved))
+        rows.append(self._row("all", saved))
         width = max(len(row[0]) for row in rows)
         return "\n".join("{:{width}}  {:>5}  {:>9}  {:>9}  {}".format(*row, width=width) for row in rows)
+
+    def _row(self, name: str, outcome: str) -> tuple[str, str, str, str, str]:
+        return name, str(len(self)), readable_size(self.bytes_before), readable_size(self.bytes_after), outcome
 
 
 def make_plan(
     weights: Iterable[Weight], format: Formats, *, skip: Iterable[str] | None = None, for_files: bool = False
 ) -> Plan:
-    """Decides each weight's format. A pattern that matches nothing warns.
+    """Decides which format each weight gets. Every conversion in jaxq calls it, and so can one of your own.
+
+    A pattern is some whole parts of a dotted name, or a glob of them. One that matches nothing gives a warning.
 
     Args:
         weights: What is known of them. Those of fewer than two axes only show that a pattern matches something.
         format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
             A head or a router takes a format from it only if the pattern ends in its own name.
         skip: Patterns of the modules to leave. They replace the default: embeddings, heads and routers.
-        for_files: Also leaves matrices whose rows are not whole groups, since no dialect holds those.
+        for_files: Also leaves matrices whose rows are not whole blocks, since no checkpoint dialect holds those.
+
+    Example:
+        ```python
+        weights = [jaxq.plan.Weight(name, (64, 64), 2) for name in ("up_proj.weight", "lm_head.weight")]
+        plan = jaxq.plan.make_plan(weights, "nvfp4")
+        assert (list(plan.formats), plan["lm_head.weight"].format) == (["up_proj.weight"], None)
+        ```
     """
     weights = list(weights)
     formats = format if isinstance(format, Mapping) else {"*": get_format(format)}

@@ -6,9 +6,20 @@ from collections.abc import Iterable
 
 
 def is_skipped(module: str, skip: str | Iterable[str]) -> bool:
-    """Whether some whole parts of a dotted name match an entry of `skip`, which may be a glob.
+    """Tells whether a module's name matches a pattern, as `skip` and a mapping of formats match it.
 
-    A glob stays within as many parts as it has, so that `*norm*` does not reach from one module into another.
+    A pattern must match whole parts of the dotted name. A glob stays within as many parts as it has, so `*norm*` does
+    not reach from one module into another.
+
+    Args:
+        module: A dotted name.
+        skip: One pattern, or several.
+
+    Example:
+        ```python
+        assert jaxq.is_skipped("model.layers.0.mlp.up_proj", ["layers.0", "*head"])
+        assert not jaxq.is_skipped("model.layers.0.mlp.up_proj", "up")
+        ```
     """
     parts = module.split(".")
     return any(

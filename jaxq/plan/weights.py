@@ -15,19 +15,19 @@ from jaxq.plan.patterns import is_skipped
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """One of a model's tensors.
+    """Describes one of a model's tensors to `make_plan`.
 
     Attributes:
-        name: "<module>.weight", or that of a stack of experts.
-        shape: As it is held.
+        name: `<module>.weight`, or the name of a stack of experts.
+        shape: Its shape, as the model holds it.
         itemsize: The bytes of one value.
         is_product: Whether it is known to be a linear layer's, or a stack of experts. Otherwise its name must tell.
-        is_transposed: Whether it is a matrix that is held as [in, out].
+        is_transposed: Whether it is a matrix that is held as `[in, out]`.
         stacking: Its layout, if it is a stack of experts.
         role: Why it stays wide by default, if more than its name shows that.
         obstacle: Why it cannot be quantized at all.
         aliases: Other names of its module, such as transformers' for one in a file.
-        is_shared: Whether an earlier weight is the same tensor.
+        is_shared: Whether an earlier weight is the same tensor, so that it takes no bytes of its own.
     """
 
     name: str
@@ -43,15 +43,17 @@ class Weight:
 
     @property
     def module(self) -> str:
+        """Its name without the ".weight", ".kernel" or ".w" that torch, Flax or Haiku ends it in."""
         return re.sub(r"\.(weight|kernel|w)$", "", self.name)  # As torch, Flax and Haiku call it.
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it takes as it is."""
         return 0 if self.is_shared else math.prod(self.shape) * self.itemsize
 
     @property
     def matrices(self) -> tuple[int, int, int]:
-        """How many there are to quantize, and the outputs and inputs of each."""
+        """How many matrices it holds, and the outputs and the inputs of each."""
         *leading, rows, columns = self.shape
         if self.is_transposed or (self.stacking and self.stacking.is_transposed):
             rows, columns = columns, rows

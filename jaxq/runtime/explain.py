@@ -22,7 +22,14 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """The distinct choices, in the order in which they were made, and `autocast`'s weights. It prints as a report."""
+    """What `explain` found out. Print it for a report.
+
+    Attributes:
+        choices: Each distinct choice of a back end, in the order of the calls. One has the `op`, its `backend`, the
+            `device`, whether the kernel is `interpreted`, and in `passed_over` why each faster one was not taken.
+        weights: For a function from `autocast`, each weight's `name` and `format`, and the `reason` why it stays wide
+            or is decoded.
+    """
 
     choices: tuple[Choice, ...]
     weights: tuple[Outcome, ...] = ()
@@ -43,9 +50,21 @@ class Explanation:
 
 
 def explain(fn: Callable[..., object], *args: PyTree, **kwargs: PyTree) -> Explanation:
-    """Which kernel each op in `fn(*args, **kwargs)` would run, and why not a faster one. Nothing is computed.
+    """Tells which back end each jaxq op in a function would run on, and why not on a faster one.
 
-    Arrays may be given as `jax.ShapeDtypeStruct`s. Other arguments, such as a format's name, reach `fn` as they are.
+    The function is only traced, so nothing is computed or compiled.
+
+    Args:
+        fn: Any function that `jax.jit` could trace.
+        *args: Its arguments. Arrays may be `jax.ShapeDtypeStruct`s. Others, such as a format's name, reach it as they
+            are.
+        **kwargs: Its keyword arguments, likewise.
+
+    Example:
+        ```python
+        x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+        print(jaxq.explain(jaxq.quantize, x, "mxfp8"))
+        ```
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
     arrays = {

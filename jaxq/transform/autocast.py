@@ -33,15 +33,30 @@ def autocast(
     skip: Iterable[str] | None = None,
     backend: str | None = None,
 ) -> Callable[Concatenate[PyTree, Args], Result]:
-    """`fn(params, ...)`, in which each product of an activation with a weight of `params` is converted.
+    """Converts a JAX function without editing it, so that its weights' products train in a recipe or run packed.
 
-    A packed weight's products run on its codes. Use the result under `jax.jit`, since each call traces `fn`.
+    Each product of an activation with a weight of the first argument is converted, inside `jit`, `scan` and the like
+    too. Each call of the result traces `fn`, so use it under `jax.jit`. `explain` tells what is converted, and why the
+    rest is not.
 
     Args:
-        fn: Any function that `jax.jit` could trace.
-        recipe: For the weights that are not packed. None leaves them as they are.
+        fn: Any `fn(params, ...)` that `jax.jit` could trace, such as Linen's `model.apply`.
+        recipe: A name or a `Recipe` without a history or stochastic rounding, for the weights that are not packed. None
+            leaves them as they are, for params from `quantize_params`.
         skip: Patterns of the weights to leave. They replace the default: embeddings, heads and routers.
         backend: "xla", "triton" or "mosaic"; by default the fastest.
+
+    Returns:
+        A function with the same arguments and results.
+
+    Example:
+        ```python
+        def loss(params, x):
+            return jax.nn.relu(x @ params["up"]).mean()
+
+        params, x = {"up": jnp.ones((32, 16))}, jnp.ones((8, 32))
+        gradients = jax.jit(jax.grad(jaxq.autocast(loss, "fp8")))(params, x)
+        ```
     """
     products = Products(None if recipe is None else stateless(recipe), backend)
     if recipe is None and skip is not None:

@@ -31,17 +31,26 @@ def dot_general(
     recipe: str | Recipe | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`lax.dot_general`, by default in the type of `lhs`. A partial of it fits Flax's `dot_general=`.
+    """Computes `lax.dot_general` of an activation and a weight that is packed, or that trains in a recipe.
+
+    It has the same signature, so a `functools.partial` of it fits a Flax layer's `dot_general=`.
 
     Args:
         lhs: The activation.
-        rhs: The weight. A `QArray` is decoded, with a warning, unless the sum runs along its last axis.
-        dimension_numbers: As for `lax.dot_general`, and so are the next three.
+        rhs: The weight: an array, a `PackedParam` or a `QArray`. A `QArray` is decoded, with a warning, unless the sum
+            runs along its last axis.
+        dimension_numbers: As for `lax.dot_general`.
         precision: It counts only for a weight that is neither packed nor in a recipe.
-        preferred_element_type: The result's.
-        out_sharding: Likewise.
-        recipe: For a weight that is not packed.
+        preferred_element_type: The result's type; by default the activation's.
+        out_sharding: As for `lax.dot_general`.
+        recipe: A name or a `Recipe`, for a weight that is not packed.
         backend: "xla", "triton" or "mosaic"; by default the fastest.
+
+    Example:
+        ```python
+        x, w = jnp.ones((8, 32)), jnp.ones((32, 16))
+        y = jaxq.dot_general(x, w, (((1,), (0,)), ((), ())), recipe="fp8")  # [8, 16]
+        ```
     """
 
     def product(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -60,7 +69,24 @@ def einsum(
     out_sharding: jax.NamedSharding | jax.P | None = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`jnp.einsum` of an activation and a weight. The other arguments are `dot_general`'s."""
+    """Computes `jnp.einsum` of an activation and a weight that is packed, or that trains in a recipe.
+
+    Args:
+        subscripts: As for `jnp.einsum`, with the activation first.
+        x: The activation.
+        w: The weight: an array, a `PackedParam` or a `QArray`. A `QArray` is decoded, with a warning, unless the sum
+            runs along its last axis.
+        recipe: A name or a `Recipe`, for a weight that is not packed.
+        preferred_element_type: The result's type; by default the activation's.
+        out_sharding: As for `jnp.einsum`.
+        backend: "xla", "triton" or "mosaic"; by default the fastest.
+
+    Example:
+        ```python
+        x, w = jnp.ones((8, 32)), jnp.ones((32, 2, 8))
+        y = jaxq.einsum("td,dhw->thw", x, w, recipe="fp8")  # [8, 2, 8]
+        ```
+    """
     options = {"preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
     return _converted(functools.partial(jnp.einsum, subscripts, **options), x, w, recipe, backend)
 

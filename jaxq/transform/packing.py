@@ -27,7 +27,20 @@ from jaxq.transform.tracing import Traced
 def plan_params(
     fn: Callable[..., PyTree], params: PyTree, *args: PyTree, format: Formats, skip: Iterable[str] | None = None
 ) -> Plan:
-    """What `quantize_params` would do with the same arguments. Print it for a table."""
+    """Tells what `quantize_params` would do with the same arguments, without quantizing anything.
+
+    Returns:
+        Each weight's format, or the reason why it stays wide. Print it for a table.
+
+    Example:
+        ```python
+        def model(params, x):
+            return x @ params["up"] @ params["head"]
+
+        params = {"up": jnp.ones((32, 16)), "head": jnp.ones((16, 10))}
+        print(jaxq.plan_params(model, params, jnp.ones((8, 32)), format="nvfp4"))
+        ```
+    """
     return Survey(Traced(lambda params: fn(params, *args), params)).plan(format, skip)
 
 
@@ -40,19 +53,36 @@ def quantize_params(
     skip: Iterable[str] | None = None,
     calibration: Iterable[PyTree] | str | None = None,
 ) -> PyTree:
-    """`params`, with a `PackedParam` for each weight that `fn(params, *args)` multiplies by. `autocast(fn)` runs on it.
+    """Packs the weights of any JAX function, for `autocast(fn)` to run on.
 
-    Without `calibration`, each weight is rounded as training in that format rounds it.
+    It traces `fn(params, *args)` to learn along which axes each weight is multiplied. Without `calibration`, a weight
+    is rounded as training in that format rounds it.
 
     Args:
-        fn: It is traced, and run only on the batches of a calibration.
+        fn: The function. It is run only on the batches of a calibration.
         params: Any pytree.
-        args: Examples of the other arguments.
+        *args: Examples of the function's other arguments.
         format: A name, a `Format`, or a mapping from patterns to either or to None, in which the first match wins.
-        act_format: Quantizes each product's other operand too.
+        act_format: Quantizes each product's activation too.
         skip: Patterns of the weights to leave. They replace the default: embeddings, heads and routers.
         calibration: Batches of typical inputs, for GPTQ: each a tuple like `args`, or else the only argument.
             "search" only searches scales, which needs no data.
+
+    Returns:
+        `params`, with a `PackedParam` in the place of each weight that is packed.
+
+    Raises:
+        ValueError: If no weight would be packed. The message says why for each.
+
+    Example:
+        ```python
+        def model(params, x):
+            return jax.nn.relu(x @ params["up"])
+
+        x = jnp.ones((8, 32))
+        packed = jaxq.quantize_params(model, {"up": jnp.ones((32, 16))}, x, format="nvfp4")
+        y = jax.jit(jaxq.autocast(model))(packed, x)
+        ```
     """
     batches = _batches(calibration)
     act_format = None if act_format is None else get_format(act_format)

@@ -20,12 +20,12 @@ from jaxq.transform.views import PackedView, View, WideView
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackedParam:
-    """What `quantize_params` makes of a weight: a pytree, which `autocast` lets stand in for it.
+    """A weight that `quantize_params` has packed. It is a pytree, which stands in for the weight under `autocast`.
 
     Attributes:
-        matrices: [out, in] or, for stacked layers, [layers, out, in].
-        layout: Where the weight's own axes are in those.
-        act_format: That of its products' other operand.
+        matrices: The packed values, `[out, in]`, or for stacked layers `[layers, out, in]`.
+        layout: Where the weight's own axes lie in those.
+        act_format: The format to which its products round their activation, or None if they do not.
     """
 
     matrices: QArray
@@ -34,24 +34,37 @@ class PackedParam:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The weight's."""
+        """The shape that the weight had before it was packed."""
         return self.layout.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The type that the weight had before it was packed."""
         return self.matrices.dtype
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the codes and all scales take."""
         return self.matrices.nbytes
 
     def dequantize(self) -> jax.Array:
-        """The rounded weight, in its own shape and type."""
+        """Returns the rounded weight, in its own shape and type."""
         return view_of("", self).values()
 
 
 def split_packed(params: PyTree) -> tuple[PyTree, PyTree]:
-    """What can be trained, and the packed weights, which cannot. Each has None in the other's places."""
+    """Splits params into what can be trained and the packed weights, which an optimizer must not see.
+
+    Returns:
+        Two pytrees like `params`, the wide part and the packed one. Each has None in the other's places.
+
+    Example:
+        ```python
+        params = {"w": jaxq.quantize(jnp.ones((16, 32)), "nvfp4"), "bias": jnp.zeros(16)}
+        wide, packed = jaxq.split_packed(params)
+        assert wide["w"] is None and packed["bias"] is None
+        ```
+    """
     return (
         jax.tree.map(lambda node: None if is_packed(node) else node, params, is_leaf=is_packed),
         jax.tree.map(lambda node: node if is_packed(node) else None, params, is_leaf=is_packed),
@@ -59,7 +72,14 @@ def split_packed(params: PyTree) -> tuple[PyTree, PyTree]:
 
 
 def merge_packed(wide: PyTree, packed: PyTree) -> PyTree:
-    """The inverse of `split_packed`."""
+    """Joins the two parts from `split_packed` into whole params again.
+
+    Example:
+        ```python
+        wide, packed = jaxq.split_packed({"w": jaxq.quantize(jnp.ones((16, 32)), "nvfp4"), "bias": jnp.zeros(16)})
+        params = jaxq.merge_packed(jax.tree.map(lambda each: each + 1, wide), packed)
+        ```
+    """
     return jax.tree.map(lambda own, other: other if own is None else own, wide, packed, is_leaf=lambda x: x is None)
 
 

@@ -189,3 +189,8 @@ def test_encode_gives_what_save_writes_for_an_exported_stack(tmp_path):
 
 def test_can_save_takes_a_name():
     assert [jaxq.can_save("nvfp4", (8, 32)), jaxq.can_save("nvfp4", (8, 24))] == [True, False]
+
+
+def test_quantize_weights_takes_jax_arrays():
+    q = jaxq.quantize_weights({"m.weight": jax.numpy.asarray(W)}, "fp8")["m.weight"]
+    assert_same_parts(q, jaxq.quantize(W, "fp8"))

@@ -15,7 +15,7 @@ from jaxq.transform.autocast import Products
 
 
 class Packed(nnx.Variable[jax.Array]):
-    """A part of a packed weight. It is no `nnx.Param`, so optimizers leave it alone."""
+    """The kind of variable that holds a part of a packed weight. It is no `nnx.Param`, so optimizers leave it alone."""
 
 
 class PackedLayer(nnx.Module):
@@ -30,26 +30,45 @@ class PackedLayer(nnx.Module):
         self.preferred_element_type = layer.preferred_element_type
 
     def quantized_weight(self) -> QArray:
+        """Returns the packed weight, `[out, in]`, after the axes of any stack or batch."""
         global_scale = None if self.global_scale is None else self.global_scale[...]
         return QArray(self.codes[...], self.scales[...], global_scale, self.format, self.param_dtype)
 
 
 class PackedLinear(PackedLayer):
-    """What `quantize_model` makes of an `nnx.Linear`."""
+    """A linear layer with a packed weight, which `quantize_model` and `load` make of an `nnx.Linear`.
+
+    Gradients reach its input and its bias. It keeps that layer's `in_features`, `out_features`, `dtype`, `param_dtype`
+    and `preferred_element_type`.
+
+    Attributes:
+        codes: The weight's codes, as a `Packed` variable.
+        scales: Its scales, likewise.
+        global_scale: Its global scale, likewise, or None.
+        bias: The layer's own `nnx.Param`, `[out]`, or None.
+        format: The weight's format.
+        act_format: The format to which the input is rounded, or None if it is not.
+    """
 
     def __init__(self, layer: nnx.Linear, weight: QArray, act_format: Format | None) -> None:
         super().__init__(layer, weight, act_format)
         self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def __call__(self, inputs: jax.Array, out_sharding: Sharding = None) -> jax.Array:
+        """Applies the layer: from `[..., in]` to `[..., out]`."""
         x, bias = inputs_of(self, inputs, self.param_dtype)
         return output_of(self, linear(x, self.quantized_weight(), bias, act_format=self.act_format), out_sharding)
 
 
 class PackedGeneral(PackedLayer):
-    """What `quantize_model` makes of an `nnx.LinearGeneral` or an `nnx.Einsum`, whose arguments it takes.
+    """A layer with a packed weight, which `quantize_model` and `load` make of an `nnx.LinearGeneral` or `nnx.Einsum`.
 
-    Given a `kernel`, as by `nnx.update` with a state in which it was wide, it turns back into Flax's layer.
+    It has that layer's settings, and the variables and formats that a `PackedLinear` has. If it is given a `kernel`, as
+    by `nnx.update` with a state in which it was wide, it turns back into Flax's layer.
+
+    Attributes:
+        flax_class: The class that it was made of.
+        layout: Where the kernel's own axes lie in the packed matrices.
     """
 
     def __init__(self, layer: nnx.LinearGeneral | nnx.Einsum, weight: QArray, act_format: Format | None) -> None:
@@ -60,6 +79,7 @@ class PackedGeneral(PackedLayer):
             setattr(self, name, getattr(layer, name))
 
     def __call__(self, inputs: jax.Array, *args: PyTree, **kwargs: PyTree) -> jax.Array:
+        """Applies the layer, with the arguments that Flax's own takes."""
         kernel = PackedParam(self.quantized_weight(), self.layout, self.act_format)
         return as_flax(self, self.flax_class, kernel, Products(None, None))(inputs, *args, **kwargs)
 

@@ -14,9 +14,34 @@ from jaxq.runtime import arguments
 
 
 class RotatedLinear(nnx.Module):
-    """An `nnx.RMSNorm`, if one is given, and then an `nnx.Linear`, with weights and activations in 4 bits.
+    """An RMSNorm and the linear layer after it as one layer, whose weights and activations are both in 4 bits.
 
-    It shares their bias and scale, which gradients reach. `seed` is the rotation's, and the state holds the rotation.
+    It shares the bias and the norm's scale with the layers that it is made of, and gradients reach those two. It keeps
+    the linear layer's `in_features`, `out_features`, `dtype`, `param_dtype` and `preferred_element_type`.
+
+    Args:
+        layer: The `nnx.Linear`, whose kernel is rotated and packed.
+        norm: The `nnx.RMSNorm` before it, if there is one.
+        seed: Chooses the rotation, which the layer's state holds.
+
+    Attributes:
+        codes: That field of the weight's `RotatedArray`, as a `Packed` variable.
+        norms: Likewise.
+        permutation: Likewise.
+        signs: Likewise.
+        bias: The linear layer's, `[out]`, or None.
+        scale: The norm's, `[in]`, or None.
+        epsilon: The norm's `epsilon`.
+        norm_dtype: The norm's `dtype`.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        rngs = nnx.Rngs(0)
+        layer = jaxq.nnx.RotatedLinear(nnx.Linear(32, 16, rngs=rngs), nnx.RMSNorm(32, rngs=rngs))
+        y = layer(jnp.ones((8, 32)))  # [8, 16]
+        ```
     """
 
     def __init__(self, layer: nnx.Linear, norm: nnx.RMSNorm | None = None, *, seed: int = 0) -> None:
@@ -37,6 +62,7 @@ class RotatedLinear(nnx.Module):
         self.preferred_element_type = layer.preferred_element_type
 
     def __call__(self, inputs: jax.Array, out_sharding: Sharding = None) -> jax.Array:
+        """Applies the norm and the layer: from `[..., in]` to `[..., out]`."""
         scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
         normed = inputs.dtype if scale is None else self.norm_dtype or jnp.promote_types(inputs.dtype, scale.dtype)
         dtype = self.dtype or jnp.promote_types(normed, self.param_dtype)
@@ -46,6 +72,7 @@ class RotatedLinear(nnx.Module):
         return output_of(self, y, out_sharding)
 
     def quantized_weight(self) -> RotatedArray:
+        """Returns the packed weight, `[out, in]`."""
         return RotatedArray(self.codes[...], self.norms[...], self.permutation[...], self.signs[...])
 
 

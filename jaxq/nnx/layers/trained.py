@@ -23,13 +23,7 @@ _sources: weakref.WeakValueDictionary[int, "TrainedLayer"] = weakref.WeakValueDi
 
 
 class TrainedLayer(nnx.Module):
-    """It takes Flax's arguments, and a recipe. The kernel is rounded from its own type, whatever `dtype` is.
-
-    Attributes:
-        scaling: None, or for a recipe with a history, its state. That is a `jax.Ref`, for the backward pass to write
-            to. No transformation can return one, so inside one it is made as an array, which is not used.
-        rngs: None, or for a recipe that rounds stochastically, its own stream.
-    """
+    """What `Linear`, `LinearGeneral` and `Einsum` add to Flax's layers."""
 
     kernel: nnx.Param[jax.Array]
     scaling: PyTree
@@ -40,7 +34,7 @@ class TrainedLayer(nnx.Module):
         self._adopt(recipe, rngs.params() if recipe.stochastic else None)
 
     def quantized_weight(self) -> QArray:
-        """What the next call multiplies by, as [out, in]."""
+        """Returns the rounded weight that the next call multiplies by, as `[out, in]`."""
         scales = None if self._state is None else training.scales_of(self._state[...], self.recipe)
         return of_each_matrix(lambda w, own: training.quantized_weight(w, self._recipe, scales=own), self._flax, scales)
 
@@ -92,9 +86,26 @@ class TrainedLayer(nnx.Module):
 
 
 class Linear(TrainedLayer, nnx.Linear):
-    """`nnx.Linear`, with its arguments and its [in, out] kernel, trained in a recipe."""
+    """An `nnx.Linear` that trains in a recipe. It takes Flax's arguments, and `recipe`, which is "fp8" by default.
+
+    Attributes:
+        kernel: `[in, out]`, as in Flax. It stays wide, and is rounded from its own type, whatever `dtype` is.
+        recipe: How its operands and gradients are rounded.
+        scaling: None, or for a recipe with a history, its state. That is a `jax.Ref`, for the backward pass to write
+            to. No transformation can return one, so inside one it is made as an array, which is not used.
+        rngs: None, or for a recipe that rounds stochastically, its own random stream.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        layer = jaxq.nnx.Linear(32, 16, recipe="fp8", rngs=nnx.Rngs(0))
+        y = layer(jnp.ones((8, 32)))  # [8, 16]
+        ```
+    """
 
     def __call__(self, inputs: jax.Array, out_sharding: Sharding = None) -> jax.Array:
+        """Applies the layer: from `[..., in]` to `[..., out]`."""
         x, bias = inputs_of(self, inputs, self.kernel.dtype)
         y = training.linear(
             x, self.kernel[...], bias, recipe=self._recipe, transposed=True, state=self._state, key=self._next_key()
@@ -103,17 +114,41 @@ class Linear(TrainedLayer, nnx.Linear):
 
 
 class LinearGeneral(TrainedLayer, nnx.LinearGeneral):
-    """`nnx.LinearGeneral`, of which attention's projections are made, trained in a recipe."""
+    """An `nnx.LinearGeneral`, of which attention's projections are made, that trains in a recipe.
+
+    It takes Flax's arguments and `recipe`, and has the attributes that `Linear` has.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        layer = jaxq.nnx.LinearGeneral(32, (2, 8), recipe="fp8", rngs=nnx.Rngs(0))
+        y = layer(jnp.ones((8, 32)))  # [8, 2, 8]
+        ```
+    """
 
     def __call__(self, inputs: jax.Array, out_sharding: Sharding = None) -> jax.Array:
+        """Applies the layer, as Flax's does."""
         products = Products(self._recipe, None, self._state, self._next_key())
         return as_flax(self, nnx.LinearGeneral, self.kernel[...], products)(inputs, out_sharding=out_sharding)
 
 
 class Einsum(TrainedLayer, nnx.Einsum):
-    """`nnx.Einsum`, trained in a recipe."""
+    """An `nnx.Einsum` that trains in a recipe.
+
+    It takes Flax's arguments and `recipe`, and has the attributes that `Linear` has.
+
+    Example:
+        ```python
+        from flax import nnx
+
+        layer = jaxq.nnx.Einsum("td,dhw->thw", (32, 2, 8), recipe="fp8", rngs=nnx.Rngs(0))
+        y = layer(jnp.ones((8, 32)))  # [8, 2, 8]
+        ```
+    """
 
     def __call__(self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Sharding = None) -> jax.Array:
+        """Applies the layer, as Flax's does."""
         products = Products(self._recipe, None, self._state, self._next_key())
         return as_flax(self, nnx.Einsum, self.kernel[...], products)(inputs, einsum_str, out_sharding=out_sharding)
 
