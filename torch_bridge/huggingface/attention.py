@@ -41,10 +41,12 @@ def attend(
     **others: object,
 ) -> tuple[Tensor, None]:
     """For `AttentionInterface`: from [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
-    unknown = {"dropout": dropout or None, **{name: others.get(name) for name in ("softcap", "position_bias")}}
-    for name, given in (
-        unknown | {"mask tensors": None if isinstance(attention_mask, Mask) else attention_mask}
-    ).items():
+    lacking = {
+        "dropout": dropout or None,
+        **{name: others.get(name) for name in ("softcap", "position_bias")},
+        "mask tensors": None if isinstance(attention_mask, Mask) else attention_mask,
+    }
+    for name, given in lacking.items():
         if given is not None:
             raise RuntimeError(
                 f"{type(module).__name__} uses {name}, which jaxq's attention lacks; {OTHER_IMPLEMENTATION}"

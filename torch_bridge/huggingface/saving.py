@@ -48,7 +48,7 @@ def prepare_to_save(model: PreTrainedModel) -> dict[str, Tensor]:
     notes = dataclasses.replace(
         notes,
         loads_packed=True,
-        wide=[head.removesuffix(".weight") for head in model.all_tied_weights_keys if head.endswith(".weight")],
+        wide=_tied_heads(model),
         aliases={module: names for module, names in aliases.items() if names != (module,)},
     )
     files = {name: in_jax(value) for name, value in (as_published(model, wide) | packed).items()}
@@ -68,10 +68,9 @@ def with_stored_experts(
     model: PreTrainedModel, tensors: dict[str, Weight], notes: jaxq.Notes
 ) -> tuple[dict[str, Weight], jaxq.Notes]:
     """With the experts' matrices under their published names, by which alone transformers stacks them."""
-    heads = [head.removesuffix(".weight") for head in model.all_tied_weights_keys if head.endswith(".weight")]
     experts = dict(_experts_of(model))
     modules, stacked = _Published(model, tensors, notes).experts(experts) if experts else ({}, {})
-    return _renamed(tensors, dataclasses.replace(notes, stacks=stacked, wide=heads), modules)
+    return _renamed(tensors, dataclasses.replace(notes, stacks=stacked, wide=_tied_heads(model)), modules)
 
 
 class _Published:
@@ -122,6 +121,10 @@ class _Published:
         assert stacking
         # One that is transposed on its way in is also taken as the model holds it.
         return sources[0] if len(sources) == 1 and jaxq.plan.stack_of(sources[0]) else name, stacking
+
+
+def _tied_heads(model: PreTrainedModel) -> list[str]:
+    return [head.removesuffix(".weight") for head in model.all_tied_weights_keys if head.endswith(".weight")]
 
 
 def _experts_of(model: PreTrainedModel) -> Iterator[tuple[str, _Converted]]:

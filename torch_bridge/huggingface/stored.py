@@ -58,12 +58,10 @@ def unclaimed(checkpoint: jaxq.Checkpoint, sources: dict[str, Source]) -> list[s
 
 def to_decode(checkpoint: jaxq.Checkpoint, model: PreTrainedModel, sources: dict[str, Source]) -> list[str]:
     """The quantized entries among those, of which the model has a use."""
-    names, quantized = (
-        Names(model, model.state_dict()),
-        (checkpoint.entries[each] for each in unclaimed(checkpoint, sources)),
-    )
+    names = Names(model, model.state_dict())
+    entries = (checkpoint.entries[each] for each in unclaimed(checkpoint, sources))
     return [
-        each.name for each in quantized if each.format and names.target(getattr(each, "dense_name", None) or each.name)
+        each.name for each in entries if each.format and names.target(getattr(each, "dense_name", None) or each.name)
     ]
 
 
@@ -82,10 +80,7 @@ def read_layer(
         if source.is_experts:
             experts = jaxq.load_experts(checkpoint, source.module, variant="swiglu", shared=False)
             dtype = module.get_parameter(stacks.DOWN).dtype
-            arrays = experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias
-            gate_up, down, gate_up_bias, down_bias = (None if each is None else to_torch(each) for each in arrays)
-            layer = Stacked(gate_up, down, gate_up_bias, down_bias, None, experts.variant)
-            return packed_experts(model, name, layer, act_format).to(device, dtype)
+            return packed_experts(model, name, Stacked.from_jax(experts), act_format).to(device, dtype)
         q, input_scale = checkpoint[f"{source.module}.weight"], f"{source.module}.input_scale"
         assert isinstance(q, jaxq.QArray)
         fits = act_format and act_format.has_outer_scale and act_format.element == q.format.element

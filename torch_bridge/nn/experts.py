@@ -12,7 +12,6 @@ from torch_bridge.ops.arguments import Format
 from torch_bridge.ops.experts import Stacked, moe
 from torch_bridge.runtime import shortcut
 from torch_bridge.runtime.qtensor import QTensor
-from torch_bridge.runtime.transfer import to_torch
 from torch_bridge.runtime.typing import PyTree
 from torch_bridge.runtime.wrapper import define_op
 
@@ -66,11 +65,9 @@ class Experts(nn.Module):
     @classmethod
     def from_jax(cls, experts: jaxq.Experts) -> Self:
         """Copies a `jaxq.Experts`, such as `jaxq.load_experts` returns."""
-        arrays = experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias
-        gate_up, down, gate_up_bias, down_bias = (None if each is None else to_torch(each) for each in arrays)
         shared = None if experts.shared is None else cls.from_jax(experts.shared)
         module = cls.__new__(cls)
-        module._hold(Stacked(gate_up, down, gate_up_bias, down_bias, shared, experts.variant))
+        module._hold(Stacked.from_jax(experts)._replace(shared=shared))
         return module
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Expert layers."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from torch import Tensor
 import jaxq
 from jaxq.runtime import padding
 from torch_bridge.ops.arguments import refuse_out_of_range
+from torch_bridge.runtime.transfer import to_torch
 from torch_bridge.runtime.typing import PyTree, TreeFunction
 from torch_bridge.runtime.wrapper import define_op
 
@@ -23,6 +24,13 @@ class Stacked(NamedTuple):
     down_bias: PyTree
     shared: PyTree
     variant: jaxq.ExpertVariant
+
+    @classmethod
+    def from_jax(cls, experts: jaxq.Experts) -> Self:
+        """On the same memory, and without the shared expert."""
+        arrays = experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias
+        gate_up, down, gate_up_bias, down_bias = (None if each is None else to_torch(each) for each in arrays)
+        return cls(gate_up, down, gate_up_bias, down_bias, None, experts.variant)
 
     def in_jax(self) -> jaxq.Experts:
         return jaxq.Experts.from_stacked(*self._replace(shared=self.shared and self.shared.in_jax()))
@@ -78,12 +86,7 @@ _route = define_op("route", jaxq.route, row_arguments=1)
 
 
 def route(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
-    *,
-    top_k: int,
-    variant: str | jaxq.ExpertVariant = "swiglu",
-) -> tuple[torch.Tensor, torch.Tensor]:
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, top_k: int, variant: str | jaxq.ExpertVariant = "swiglu"
+) -> tuple[Tensor, Tensor]:
     """Chooses each token's experts and their weights: [`jaxq.route`][] for tensors."""
     return _route(x, weight, bias, top_k=top_k, variant=variant)

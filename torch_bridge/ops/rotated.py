@@ -30,6 +30,7 @@ def _linear_in_jax(x: PyTree, rotation: Rotation | None, *args: PyTree, **option
 _quantize = define_op("quantize_rotated", _quantize_in_jax, differentiable=False, row_arguments=1)
 _dequantize = define_op("dequantize_rotated", _dequantize_in_jax, differentiable=False, row_arguments=1)
 _linear = define_op("rotated_linear", _linear_in_jax, row_arguments=1, by_row=True)
+_rmsquant = define_op("rmsquant", jaxq.rmsquant, differentiable=False, row_arguments=1, by_row=True)
 
 
 def rotation(width: int, seed: int = 0, *, device: torch.device | str | None = None) -> Rotation:
@@ -108,18 +109,15 @@ def described(value: object) -> str:
     return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-_rmsquant = define_op("rmsquant", jaxq.rmsquant, differentiable=False, row_arguments=1, by_row=True)
-
-
 def rmsquant(
-    x: torch.Tensor,
-    weight: torch.Tensor | None,
-    permutation: torch.Tensor,
-    signs: torch.Tensor,
-    bounds: torch.Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    permutation: Tensor,
+    signs: Tensor,
+    bounds: Tensor,
     rms_eps: float = 1e-6,
     *,
     backend: str | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Applies RMSNorm, rotates each row and codes it in 4 bits: [`jaxq.rmsquant`][] for tensors."""
     return _rmsquant(x, weight, permutation, signs, bounds, rms_eps=rms_eps, backend=backend)

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.typing import PyTree
+from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES, swizzle
 from jaxq.gpu.mosaic.indices import Index
 from jaxq.gpu.mosaic.scheduler import CLUSTER_AXIS, GRID_AXIS, TileScheduler, WorkTile
 from jaxq.gpu.mosaic.tiling import Tiling
@@ -51,6 +52,13 @@ class Staged(NamedTuple):
     dtype: np.dtype
     transforms: tuple[plgpu.Transform, ...] = ()
     loads: int = 1
+
+    @classmethod
+    def in_spans(cls, rows: int, length: int, dtype: np.dtype, *, is_swizzled: bool = True) -> Self:
+        """A matrix as [spans, rows, a span], where a span is at most the swizzle's width and takes one load."""
+        span = min(length, SWIZZLE_BYTES // dtype.itemsize)
+        shape = length // span, rows, span
+        return cls(shape, dtype, swizzle(shape, dtype) if is_swizzled else (), loads=shape[0])
 
 
 class Load(NamedTuple):

@@ -152,9 +152,14 @@ def _window(size: int | tuple[int, int] | None, is_causal: bool) -> Window:
         raise TypeError(f"is_causal is {is_causal!r}; pass True or False, and make it static under jit")
     if size is None:
         return None, 0 if is_causal else None
+    before, after = (min(each, _FARTHEST) for each in window_sides(size))
+    return before, 0 if is_causal else after
+
+
+def window_sides(size: int | tuple[int, int]) -> tuple[int, int]:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2 or not all(isinstance(each, numbers.Integral) and each >= 0 for each in sides):
         raise ValueError(
             f"local_window_size is {size!r}, but must be a Python integer of 0 or more, or two: (before, after)"
         )
-    return min(int(sides[0]), _FARTHEST), 0 if is_causal else min(int(sides[1]), _FARTHEST)
+    return int(sides[0]), int(sides[1])

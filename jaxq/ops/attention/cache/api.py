@@ -1,7 +1,6 @@
 """Attention over a cache."""
 
 import functools
-import numbers
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxq.formats.typing import PyTree
-from jaxq.ops.attention.api import attention
+from jaxq.ops.attention.api import attention, window_sides
 from jaxq.ops.attention.cache import reference
-from jaxq.ops.attention.cache.storage import FORMATS, TOKENS, KVCache, checked, clipped, labelled
+from jaxq.ops.attention.cache.storage import CACHE_FORMATS, TOKENS, KVCache, checked, clipped, labelled
 from jaxq.runtime import arguments
 from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.gradients import straight_through
@@ -72,12 +71,9 @@ def cached_attention(
 
 
 def _window(size: int | tuple[int, int] | None, capacity: int) -> int | None:
-    if size is None:
-        return None
-    sides = size if isinstance(size, tuple | list) else (size, 0)
-    if len(sides) != 2 or not all(isinstance(each, numbers.Integral) and each >= 0 for each in sides):
-        raise ValueError(f"local_window_size is {size!r}, but must be a Python integer of 0 or more, or two of them")
-    return int(sides[0]) if sides[0] < capacity else None
+    """How many earlier keys a query sees, or None if that is all that the cache can hold."""
+    before = capacity if size is None else window_sides(size)[0]
+    return before if before < capacity else None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -90,7 +86,7 @@ def _decode(
     counts: jax.Array | None,
     sinks: jax.Array | None,
 ) -> jax.Array:
-    attend = functools.partial(reference.attend, format=FORMATS[cache.format], scale=scale, window=window)
+    attend = functools.partial(reference.attend, format=CACHE_FORMATS[cache.format], scale=scale, window=window)
 
     def shard(
         _: Axes, q: jax.Array, stored: PyTree, lengths: PyTree, centre: PyTree, counts: PyTree, sinks: PyTree

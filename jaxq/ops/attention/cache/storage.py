@@ -26,7 +26,7 @@ from jaxq.runtime.dispatch import Target, target_for
 from jaxq.runtime.partitioning import Axes, over_shards
 
 TOKENS = "b_h_"  # The labels of what enters and leaves a cache.
-FORMATS = {"fp8": get_format("fp8_row"), "nvfp4": get_format("nvfp4"), "f32": None, None: None}
+CACHE_FORMATS = {"fp8": get_format("fp8_row"), "nvfp4": get_format("nvfp4"), "f32": None, None: None}
 
 
 @jax.tree_util.register_dataclass
@@ -65,9 +65,9 @@ class KVCache:
         for name, size in (("batch", batch), ("capacity", capacity), ("kv_heads", kv_heads), ("width", width)):
             if not isinstance(size, numbers.Integral) or size < 1:
                 raise ValueError(f"{name} is {size!r}, but must be a positive Python integer")
-        if not isinstance(format, str | None) or format not in FORMATS:
+        if not isinstance(format, str | None) or format not in CACHE_FORMATS:
             raise ValueError(f"format is {format!r}; a cache takes 'fp8', 'nvfp4', 'f32', or None for bf16")
-        if (own := FORMATS[format]) and width % (own.block[1] or 1):
+        if (own := CACHE_FORMATS[format]) and width % (own.block[1] or 1):
             raise ValueError(f"width is {width}, but {format} has blocks of {own.block[1]}; pad the heads, or use fp8")
         types = _types((int(batch), int(kv_heads), int(capacity), int(width)), format)
         keys, values = (tuple(jnp.zeros(each.shape, each.dtype) for each in types) for _ in range(2))
@@ -76,17 +76,17 @@ class KVCache:
     @property
     def keys(self) -> Operand:
         """The stored keys, less any centre: a `QArray`, or a wide array. What lies past `lengths` means nothing."""
-        return reference.viewed(self.key_parts, FORMATS[self.format])
+        return reference.viewed(self.key_parts, CACHE_FORMATS[self.format])
 
     @property
     def values(self) -> Operand:
         """The stored values, laid out as `keys` are."""
-        return reference.viewed(self.value_parts, FORMATS[self.format])
+        return reference.viewed(self.value_parts, CACHE_FORMATS[self.format])
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `keys` and of `values`: `[batch, kv_heads, capacity, width]`."""
-        shape, format = self.key_parts[0].shape, FORMATS[self.format]
+        shape, format = self.key_parts[0].shape, CACHE_FORMATS[self.format]
         return format.values_shape(shape) if format else shape
 
     @property
@@ -182,7 +182,7 @@ def _checked_keys(cache: KVCache, k: ArrayLike, counts: ArrayLike | None) -> tup
 
 def _types(shape: tuple[int, ...], name: str | None) -> tuple[jax.ShapeDtypeStruct, ...]:
     """Of the keys' parts."""
-    if (format := FORMATS[name]) is None:
+    if (format := CACHE_FORMATS[name]) is None:
         return (jax.ShapeDtypeStruct(shape, F32 if name else np.int16),)
     codes = jax.ShapeDtypeStruct((*shape[:-1], shape[-1] // format.codes_per_byte), np.uint8)
     block_scales = [jax.ShapeDtypeStruct(format.scales_shape(shape), np.uint8)] if format.two_level else []
@@ -207,7 +207,9 @@ def _append(
 ) -> tuple[Parts, Parts, jax.Array]:
     def shard(_: Axes, stored: PyTree, lengths: jax.Array, centre: PyTree, new: PyTree, counts: PyTree) -> PyTree:
         (keys, values), (k, v) = stored, new
-        return target.run(reference.append, keys, values, lengths, centre, k, v, counts, format=FORMATS[cache.format])
+        return target.run(
+            reference.append, keys, values, lengths, centre, k, v, counts, format=CACHE_FORMATS[cache.format]
+        )
 
     cache, k, v, counts = lax.stop_gradient((cache, k, v, clipped(counts, k.shape[1])))
     given = labelled(cache) | {"tokens": ((k, v), TOKENS), "counts": (counts, "b")}
@@ -218,7 +220,7 @@ def _append(
 @functools.partial(jax.jit, static_argnums=0)
 def _dequantize(dtype: np.dtype, cache: KVCache) -> tuple[jax.Array, jax.Array]:
     def shard(_: Axes, stored: PyTree, lengths: jax.Array, centre: jax.Array | None) -> tuple[jax.Array, ...]:
-        decode = functools.partial(reference.decode, lengths=lengths, format=FORMATS[cache.format])
+        decode = functools.partial(reference.decode, lengths=lengths, format=CACHE_FORMATS[cache.format])
         return tuple(narrow(x, dtype).swapaxes(1, 2) for x in (decode(stored[0], centre=centre), decode(stored[1])))
 
     return over_shards(shard, TOKENS, None, **labelled(lax.stop_gradient(cache)))

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxq.formats.typing import PyTree
 from jaxq.gpu.mosaic import ptx
-from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES, swizzle
+from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES
 from jaxq.gpu.mosaic.indices import Index, divide, split
 from jaxq.gpu.mosaic.pipeline import Load, Pipeline, Staged, Turn, launch
 from jaxq.gpu.mosaic.scheduler import GRID_AXIS, TileScheduler, WorkTile
@@ -126,9 +126,8 @@ def uniform(value: jax.Array) -> jax.Array:
 
 
 def staged(rows: int, width: int, dtype: np.dtype) -> Staged:
-    span = SWIZZLE_BYTES // dtype.itemsize
-    shape = pl.cdiv(width, span), rows, span
-    return Staged(shape, dtype, swizzle(shape, dtype), loads=shape[0])
+    """A narrower matrix takes a whole span too."""
+    return Staged.in_spans(rows, max(width, SWIZZLE_BYTES // dtype.itemsize), dtype)
 
 
 def rows_of(gmem: Ref, head: jax.Array, row: jax.Array, smem: Ref) -> list[Load]:

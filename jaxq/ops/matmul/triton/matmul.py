@@ -51,10 +51,10 @@ def cannot_run(x: Operand, w: Operand, _bias: object, groups: Groups | None, **_
     if isinstance(x, QArray) and x.format.block[0] not in (1, None) and x.ndim > 2:
         return f"needs one matrix for blocks of {x.format.block}, not shape {x.shape}"
     widths = {(each.has_wide_scales, each.block[1]) for each in formats if each.block[1]}
-    for is_f32, width in widths:
-        if width not in _WIDTHS[is_f32:]:
-            return f"needs blocks whose width is a power of two from {_WIDTHS[is_f32]} to 128, not {width}"
-        if is_f32 and any(other > width for other_is_f32, other in widths if not other_is_f32):
+    for is_wide, width in widths:
+        if width not in _WIDTHS[is_wide:]:
+            return f"needs blocks whose width is a power of two from {_WIDTHS[is_wide]} to 128, not {width}"
+        if is_wide and any(other > width for other_is_wide, other in widths if not other_is_wide):
             return "needs blocks with wide scales to be at least as wide as the other operand's"
     return None
 

@@ -11,7 +11,6 @@ from jax import Ref, lax
 from jax.experimental import pallas as pl
 
 from jaxq.formats.typing import Memory
-from jaxq.gpu.mosaic.fragments import SWIZZLE_BYTES, swizzle
 from jaxq.gpu.mosaic.indices import divide
 from jaxq.gpu.mosaic.pipeline import Load, Pipeline, Staged, Turn, launch
 from jaxq.gpu.mosaic.scheduler import TileScheduler, WorkTile
@@ -25,9 +24,9 @@ def matmul(
 ) -> jax.Array:
     """[M, batch, N]. TMA must be able to read the operands."""
     tile, x, w = scheduler.tile, product.x.values, product.w.values
-    x_stage = _staged(mainloop.x_rows(tile), tile.k, x.dtype, interpret)
+    x_stage = Staged.in_spans(mainloop.x_rows(tile), tile.k, x.dtype, is_swizzled=not interpret)
     w_rows, w_length = (tile.k, tile.n) if product.w.is_transposed else (tile.n, tile.k)
-    w_stage = _staged(w_rows, w_length // product.w.codes_per_byte, w.dtype, interpret)
+    w_stage = Staged.in_spans(w_rows, w_length // product.w.codes_per_byte, w.dtype, is_swizzled=not interpret)
     x_spans, x_rows, x_span = x_stage.shape
     # Unless it is FP8, x has many spans, and each load costs the producer instructions.
     x_at_once = product.x.format is None and not interpret
@@ -63,12 +62,6 @@ def matmul(
         consume=consume,
         interpret=interpret,
     )
-
-
-def _staged(rows: int, length: int, dtype: np.dtype, interpret: bool) -> Staged:
-    span = min(length, SWIZZLE_BYTES // dtype.itemsize)
-    shape = length // span, rows, span
-    return Staged(shape, dtype, () if interpret else swizzle(shape, dtype), loads=shape[0])
 
 
 def _by_span(rows_gmem: Ref, index: jax.Array, smem: Ref, multicast: bool) -> list[Load]:
