@@ -220,8 +220,9 @@ def _plan(
         has_default = skip is None and isinstance(format, str | jaxq.Format)
         widest = jaxq.plan.make_plan(weights, format, skip="lm_head") if has_default else plan
     if not widest.formats:
+        skipped = ["lm_head"] if skip is None else skip
         raise RuntimeError(
-            f"{type(model).__name__} holds no nn.Linear to convert outside skip={skip or ['lm_head']}; "
+            f"{type(model).__name__} holds no nn.Linear to convert outside skip={skipped!r}; "
             "a lone layer needs an nn.Sequential, and a packed one cannot be converted again"
         )
     if wide := [step for step in plan.values() if step.weight.obstacle and jaxq.plan.stack_of(step.weight.name)]:

@@ -96,6 +96,7 @@ def test_bad_calls():
         (lambda: torch_bridge.KVCache.empty(1, 4, 1, 16, "int4"), "a cache takes"),
         (lambda: cache.append(x, x[:, :2]), "v has shape"),
         (lambda: cache.append(x, x, [4]), "counts holds 4"),
+        (lambda: cache.append(x, x, 2), "pass a tensor or a list"),
         (lambda: cache.append(*[randn(1, 5, 1, 16)] * 2), "k has 5 tokens"),
         (lambda: torch_bridge.cached_attention(x, (x, x)), "pass a KVCache"),
         (lambda: torch_bridge.attention(x, x, x[:, :2]), "v has shape"),

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import jaxq
 import torch_bridge
@@ -65,6 +67,24 @@ def test_a_captured_layer_follows_new_ids(tokens):
     ids[0, 0] = 2**32 + 1  # It must not be narrowed to expert 1.
     graph.replay()
     assert_same(got, experts(x, ids.masked_fill(ids > 31, -1).int(), weights))
+
+
+@pytest.mark.parametrize(("activation", "is_fused"), [("silu", True), ("gelu", False)])
+def test_packed_experts_take_the_ids_that_transformers_does(activation, is_fused, device):
+    """It marks a slot that has no expert with the number of experts."""
+    plain = Qwen3MoeExperts(
+        Qwen3MoeConfig(hidden_size=64, moe_intermediate_size=64, num_experts=4, hidden_act=activation)
+    )
+    for seed, parameter in enumerate(plain.parameters()):
+        parameter.data = randn(*parameter.shape, device=device, dtype=torch.float32, seed=seed) / 8
+    packed = torch_bridge.quantize_model(torch.nn.ModuleDict({"experts": plain}), "fp8_row").experts
+    assert packed.is_fused == is_fused
+    x, weights = randn(3, 64, device=device, dtype=torch.float32), torch.full((3, 2), 0.5, device=device)
+    ids = torch.tensor([[0, 4], [4, 4], [3, 1]], device=device)
+    want = packed.decoded()(x, ids % 4, weights * (ids < 4))
+    for own in (ids.int(), ids.int().masked_fill(ids == 4, -1)):
+        torch.testing.assert_close(packed(x, own, weights), want, atol=1e-4, rtol=0)
+    assert packed(x[:0], ids[:0], weights[:0]).shape == (0, 64)
 
 
 def test_grouped_linear(device):

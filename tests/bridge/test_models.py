@@ -71,8 +71,17 @@ def test_an_error_names_the_layer_and_changes_nothing():
     assert converted(model) == []
     with pytest.raises(RuntimeError, match="unknown format"):
         torch_bridge.quantize_model(model, "fp8", act_format="int8")
-    with pytest.raises(RuntimeError, match=r"no nn\.Linear"):
-        torch_bridge.quantize_model(model[0], "fp8")
+    with pytest.raises(RuntimeError, match=r"no nn\.Linear to convert outside skip=\[\]"):
+        torch_bridge.quantize_model(model[0], "fp8", skip=[])
+
+
+def test_layers_take_names_and_a_scale_of_any_type():
+    plain, x = mlp()[0], 300 * torch.eye(2, 64)
+    packed = torch_bridge.PackedWeight(torch_bridge.quantize(plain.weight, "fp8"))
+    layer = torch_bridge.QuantizedLinear(packed, None, torch.float32, "fp8", torch.tensor(0.5, dtype=torch.bfloat16))
+    torch.testing.assert_close(layer(x), 0.5 * 448 * layer.weight.T[:2])  # x saturates.
+    assert "act_format=fp8" in repr(layer)
+    assert torch_bridge.TrainingLinear(plain.weight, None, "fp8_delayed", False).scaling.shape == (3, 17)
 
 
 def test_state_dict_round_trip(device):

@@ -49,6 +49,7 @@ BAD_CALLS = [
     (ValueError, "pass act_format", lambda: jaxq.linear(X, X, act_scale=1.0)),
     (TypeError, "already quantized", lambda: jaxq.linear(fp8(), X, act_format="fp8")),
     (ValueError, "needs quantized weights", lambda: jaxq.linear(X, X, backend="mosaic")),
+    (ValueError, "biases has 2 members", lambda: jaxq.Experts(X, X, X, biases=(X, X))),
     (ValueError, "multiple of 32", lambda: jaxq.act_qdq(X[:, :48])),
     (ValueError, "up has shape", lambda: jaxq.swiglu_qdq(X, X[:2])),
     (ValueError, "route_weight has shape", lambda: jaxq.swiglu_qdq(X, X, X[0])),

@@ -14,6 +14,7 @@ from torch_bridge.nn.bits import KeepsBits, follow_assigned_state
 from torch_bridge.nn.decoded import DecodedWeight
 from torch_bridge.runtime import private, shortcut
 from torch_bridge.runtime.dtypes import to_torch_dtype
+from torch_bridge.runtime.program import as_runtime_errors
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.typing import PyTree
 
@@ -77,7 +78,7 @@ class QuantizedLinear(KeepsBits, nn.Linear):
         bias: None, or `[out]`. It is shared, and not copied.
         dtype: The model's type, in which `weight` is decoded.
         act_format: Quantizes the input too.
-        act_scale: A fixed scale for that, as an f32 scalar.
+        act_scale: A fixed scale for that, as a tensor of one number.
 
     Attributes:
         was_conv1d: Whether it replaced a transformers `Conv1D`, whose weight is `[in, out]`.
@@ -99,14 +100,15 @@ class QuantizedLinear(KeepsBits, nn.Linear):
         packed: PackedWeight,
         bias: nn.Parameter | None,
         dtype: torch.dtype,
-        act_format: jaxq.Format | None = None,
+        act_format: str | jaxq.Format | None = None,
         act_scale: torch.Tensor | None = None,
     ) -> None:
         nn.Module.__init__(self)  # `nn.Linear` would make a weight.
-        self.packed, self.act_format = packed, act_format
+        with as_runtime_errors():
+            self.packed, self.act_format = packed, None if act_format is None else jaxq.get_format(act_format)
         self.register_parameter("bias", bias)
         self.out_features, self.in_features = packed().shape
-        self.register_buffer("act_scale", None if act_scale is None else act_scale.view(torch.int32).clone())
+        self.register_buffer("act_scale", None if act_scale is None else act_scale.float().view(torch.int32).clone())
         self.register_buffer("_dtype_witness", packed.codes.new_empty(0, dtype=dtype), persistent=False)
         self.register_load_state_dict_pre_hook(refuse_other_encodings)
         self.register_load_state_dict_post_hook(follow_assigned_state)

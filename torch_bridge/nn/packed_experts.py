@@ -10,6 +10,7 @@ from torch_bridge import ops
 from torch_bridge.nn import stacks
 from torch_bridge.nn.bits import follow_assigned_state
 from torch_bridge.nn.experts import Experts, Weight
+from torch_bridge.ops.arguments import refuse_out_of_range
 from torch_bridge.ops.experts import Stacked
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.typing import PyTree
@@ -49,12 +50,16 @@ class PackedExperts(Experts):
         if top_k_index is None or top_k_weights is None:
             own = functools.partial(PackedExperts.forward, self)
             return stacks.of_every_token(own, hidden_states, self.num_experts, self.top_k)
+        if top_k_index.is_cpu:  # Only there are ids checked. transformers marks a slot that has no expert with E.
+            refuse_out_of_range("ids", top_k_index, -1, self.num_experts)
+            top_k_index = top_k_index.masked_fill(top_k_index == self.num_experts, -1)
         if self.is_fused:
             return super().forward(hidden_states, top_k_index, top_k_weights)
-        layer, ids = self.stacked(), top_k_index.flatten()
+        layer, ids = self.stacked(), top_k_index.flatten().long()
+        ids = ids.masked_fill((ids < 0) | (ids > self.num_experts), self.num_experts)
         slots = hidden_states.repeat_interleave(top_k_index.shape[-1], 0)
         hidden = stacks.gated(self.source, self._product(slots, ids, layer.gate_up, layer.gate_up_bias))
-        parts = self._product(hidden, ids, layer.down, layer.down_bias).view(*top_k_index.shape, -1)
+        parts = self._product(hidden, ids, layer.down, layer.down_bias)[:, 0].unflatten(0, top_k_index.shape)
         return (parts.float() * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 
     def unpacked(self) -> nn.Module:
@@ -78,15 +83,15 @@ class PackedExperts(Experts):
         return f"{self.num_experts}, format={'+'.join(formats)}, fused={self.is_fused}"
 
     def _product(self, rows: Tensor, ids: Tensor, w: Weight, bias: Tensor | None) -> Tensor:
-        """Each row times each member of its expert: [rows, members, out]."""
+        """Each row times each member of its expert: [rows, members, out]. The id E sorts last, and gives zeros."""
         if self.variant.act_format:
             rows = ops.fake_quantize(rows, self.variant.act_format)
         members = w.shape[1] if len(w.shape) == 4 else 1
         matrices = (ids[:, None] * members + torch.arange(members, device=ids.device)).flatten()
         order = matrices.argsort(stable=True)
-        sizes = ids.new_zeros(self.num_experts * members).scatter_add_(0, matrices, torch.ones_like(matrices))
+        sizes = ids.new_zeros((self.num_experts + 1) * members).scatter_add_(0, matrices, torch.ones_like(matrices))
         bias = None if bias is None else bias.flatten(0, -2)
-        results = ops.grouped_linear(rows[order // members], _as_matrices(w), sizes, bias)
+        results = ops.grouped_linear(rows[order // members], _as_matrices(w), sizes[:-members], bias)
         return results[order.argsort()].unflatten(0, (-1, members))
 
 

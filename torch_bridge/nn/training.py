@@ -13,6 +13,7 @@ from torch_bridge.nn import fsdp, gathering, offloading, passes
 from torch_bridge.nn.bits import KeepsBits
 from torch_bridge.nn.linear import is_conv1d
 from torch_bridge.runtime import private
+from torch_bridge.runtime.program import as_runtime_errors
 from torch_bridge.runtime.qtensor import QTensor
 from torch_bridge.runtime.typing import PyTree
 from torch_bridge.runtime.wrapper import define_op
@@ -28,9 +29,13 @@ class Training(KeepsBits):
     scaling: Tensor | None
     gathers_fp8 = False
 
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, recipe: Recipe, is_transposed: bool) -> None:
+    def __init__(
+        self, weight: nn.Parameter, bias: nn.Parameter | None, recipe: str | Recipe, is_transposed: bool
+    ) -> None:
         nn.Module.__init__(self)  # The base class would make parameters of its own.
         self.weight, self.bias = weight, bias
+        with as_runtime_errors():
+            recipe = jaxq.training.get_recipe(recipe)
         self._start(recipe, is_transposed)
 
     def _start(self, recipe: Recipe, is_transposed: bool) -> None:

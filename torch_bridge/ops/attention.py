@@ -207,7 +207,10 @@ def _padded(
     """With its tokens' bucket filled up, and how many of each sequence's are real."""
     if not (tokens := _tokens_of(x)):
         return x, lengths
-    lengths = torch.tensor(lengths, device=x.device) if isinstance(lengths, list | tuple) else lengths
+    if isinstance(lengths, list | tuple):
+        lengths = torch.tensor(lengths, device=x.device)
+    elif lengths is not None and not isinstance(lengths, Tensor):
+        raise RuntimeError(f"{name} is a {type(lengths).__name__}; pass a tensor or a list, with one for each sequence")
     refuse_out_of_range(name, lengths, 0, tokens)
     if lengths is not None and lengths.dtype == torch.int64:
         lengths = lengths.clamp(0, tokens).int()

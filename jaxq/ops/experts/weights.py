@@ -70,6 +70,8 @@ class Experts:
     ) -> None:
         gate_up_bias = down_bias = None
         if biases is not None:
+            if len(biases) != 3:
+                raise ValueError(f"biases has {len(biases)} members, but must have three: gate's, up's and down's")
             gate_bias, up_bias, down_bias = (arguments.array("a bias", each) for each in biases)
             gate_up_bias = stack({"the gate's bias": gate_bias, "up's": up_bias}, 1)
         self.variant = with_act_format(variant, act_format)
