@@ -1,114 +1,73 @@
-"""Runs the suites, writes their JSON, and renders the page of figures."""
+"""Runs the suites, stores their results, and renders the page of figures."""
 
 import dataclasses
-import json
-import os
-from collections.abc import Callable, Iterator
+import functools
+import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
-import jax
 import torch
 import typer
 from rich.console import Console
-from rich.markdown import Markdown
 
-from benchmarks import (
-    attention,
-    attention_training,
-    autocast,
-    backends,
-    bridge,
-    cache,
-    chart,
-    checkpoint,
-    convergence,
-    decode,
-    decoder,
-    experts,
-    generate,
-    matmul,
-    memory_bound,
-    packed,
-    padding,
-    peers,
-    report,
-    rotated,
-    shapes,
-    step,
-    trained_experts,
-    training,
-    waiting,
-)
-from benchmarks.measurement import Count, Curve, Row, ceilings
+from benchmarks import results, runner
+from benchmarks.report import chart, page, targets
+from benchmarks.suites import SUITES, Suite
 
-# Wall times come first, since the profiler slows launches ever after.
-SUITES: dict[str, Callable[[], Iterator[Row | Count]]] = {
-    "bridge": bridge.measure,
-    "generate": generate.measure,
-    "decoder": decoder.measure,
-    "padding": padding.measure,
-    "lengths": waiting.measure_training,
-    "calibration": waiting.measure_calibration,
-    "step": step.measure,
-    "matmul": matmul.measure,
-    "memory": memory_bound.measure,
-    "backends": backends.measure,
-    "packed": packed.measure,
-    "shapes": shapes.measure,
-    "elements": shapes.measure_elements,
-    "layer": shapes.measure_layer,
-    "peers": peers.measure,
-    "decode": decode.measure,
-    "mixture": decode.measure_mixture,
-    "experts": experts.measure,
-    "cache": cache.measure,
-    "rotated": rotated.measure,
-    "training": training.measure,
-    "trained_experts": trained_experts.measure,
-    "autocast": autocast.measure,
-    "convergence": convergence.measure,
-    "mixture-loss": convergence.measure_mixture,
-    "attention": attention.measure,
-    "attention_training": attention_training.measure,
-    "upload": checkpoint.measure_uploads,
-    "checkpoint": checkpoint.measure,
-}
-DOCS = Path(__file__).parents[1] / "docs"
+STORED = Path(__file__).parents[1] / "docs" / "benchmarks.json"
 
 
 def main(
     suites: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(SUITES)}. By default all.")] = None,
-    output: Annotated[Path, typer.Option(help="The JSON file, in which these suites' results are replaced.")] = DOCS
-    / "benchmarks.json",
+    output: Annotated[Path, typer.Option(help="The JSON file, in which these suites' results are replaced.")] = STORED,
+    jobs: Annotated[int, typer.Option(min=1, help="How many suites may compile at once. One is timed at a time.")] = 1,
+    commit: Annotated[str | None, typer.Option(help="The commit to record. By default git's HEAD.")] = None,
     render_only: Annotated[bool, typer.Option(help="Measure nothing, and only make the page from the JSON.")] = False,
 ) -> None:
-    """Times jaxq and its peers. The results are written as JSON and, beside that, as Markdown."""
+    """Times jaxq and its peers. Writes the JSON, and the page and charts beside it, and prints the targets."""
     if unknown := set(suites or ()) - set(SUITES):
         raise typer.BadParameter(f"no suite is called {unknown.pop()!r}")
-    if not render_only and set(suites or SUITES) != {"checkpoint"} and not torch.cuda.is_available():
+    if render_only and not output.exists():
+        raise typer.BadParameter(f"{output} does not exist, so there is nothing to render")
+    chosen = {name: SUITES[name] for name in suites or SUITES}
+    failed = [] if render_only else _measure(chosen, output, jobs, commit or _head())
+    if stored := results.read(output):
+        output.with_suffix(".md").write_text(page.render(stored), "utf-8")
+        chart.plot_speed(stored, output.with_name("speed.png"))
+        chart.plot_losses(stored, output.with_name("training.png"))
+        Console().print(targets.table(stored))
+    if failed:
+        raise SystemExit(f"These suites failed, and keep their earlier results: {' '.join(failed)}")
+
+
+def _measure(suites: Mapping[str, Suite], output: Path, most: int, commit: str) -> list[str]:
+    """Stores each suite's results as it ends, and returns the names of those that failed."""
+    if any(each.gigabytes for each in suites.values()) and not torch.cuda.is_available():
         raise typer.BadParameter("every suite but checkpoint needs an NVIDIA GPU, and a torch that can use it")
-    results = json.loads(output.read_text()) if output.exists() else {}
-    for suite in [] if render_only else suites or SUITES:
-        torch.manual_seed(0)
-        rows = [dataclasses.asdict(row) for row in SUITES[suite]()]
-        results[suite] = {"machine": _machine(suite), "rows": rows}
-        output.write_text(json.dumps(results, indent=1) + "\n")
-    groups = report.groups_of(results)
-    page = report.render(results, groups)
-    chart.plot({name: group.rows for name, group in groups.items()}, output.with_name("speed.png"))
-    if curves := [each for each in groups.get(convergence.LOSSES, report.Group()).counts if isinstance(each, Curve)]:
-        convergence.plot(curves, output.with_name("training.png"))
-    output.with_suffix(".md").write_text(page)
-    Console().print(Markdown(page))
+    gigabytes = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 1
+    jobs = {
+        name: runner.Job(functools.partial(suite.run, commit), suite.gigabytes / gigabytes)
+        for name, suite in suites.items()
+    }
+    output.parent.mkdir(parents=True, exist_ok=True)
+    stored, failed = results.read(output), []
+    for name, record, seconds in runner.run(jobs, most):
+        if record is None:
+            failed.append(name)
+        elif record.rows:  # There are none if its peer is not installed.
+            stored[name] = dataclasses.replace(record, seconds=round(seconds))
+            results.write(stored, output)
+        print(f"== {name}: {f'{len(record.rows)} rows' if record else 'FAILED'} after {seconds:.0f} s", flush=True)
+    return failed
 
 
-def _machine(suite: str) -> str:
-    versions = f"jax {jax.__version__}, torch {torch.__version__}"
-    if suite == "checkpoint":
-        return f"{len(os.sched_getaffinity(0))} CPU cores, {versions}"
-    rates = f"copy {ceilings().bytes_per_us / 1e6:.2f} TB/s, FP8 {ceilings().fp8_flops_per_us / 1e6:.0f} TFLOP/s"
-    return f"{torch.cuda.get_device_name()} ({rates}), {versions}"
+def _head() -> str:
+    command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--short", "HEAD"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
 
 
 if __name__ == "__main__":

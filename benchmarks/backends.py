@@ -1,6 +1,7 @@
 """Mosaic's memory-bound kernels beside Triton's, which have the same bodies."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -19,45 +20,34 @@ from jaxq.runtime.dispatch import target_for
 GROUP = "Mosaic beside Triton"
 _FORMATS = "fp8", "fp8_row", "fp8_1x128", "fp8_128x128", "fp8_32x32", "mxfp8", "mxfp4", "nvfp4", "int4_1x32"
 
-Case = Callable[[], Row]
-
 
 def measure() -> Iterator[Row]:
-    return (case() for case in cases())
-
-
-def cases() -> Iterator[Case]:
-    def case(work: str, op: Callable[..., PyTree], inputs: Callable[[], list[PyTree]]) -> Case:
-        return functools.partial(_race, work, op, inputs)
-
-    for format in _FORMATS:
-        for op in (jaxq.quantize, jaxq.fake_quantize):
-            yield case(f"{op.__name__} {format}", functools.partial(op, format=format), _matrix)
-    by_row = functools.partial(jaxq.quantize, format="fp8_row")
-    yield case("quantize fp8_row, 4096x14336", by_row, lambda: [randn(4096, 14336)])
-    yield case("dequantize nvfp4", jaxq.dequantize, lambda: [torch_bridge.quantize(randn(*SHAPE), "nvfp4")])
-    yield case("swiglu_qdq", jaxq.swiglu_qdq, lambda: _matrix() + _matrix())
-    yield case("training's maxima", _step(quantizers.maxima), lambda: [*_matrix(), None])
+    x = randn(*SHAPE)
+    for op, formats in ((jaxq.quantize, _FORMATS), (jaxq.fake_quantize, ("fp8", "nvfp4"))):
+        for format in formats:
+            yield _race(f"{op.__name__} {format}", functools.partial(op, format=format), x)
+    yield _race("quantize fp8_row, 4096x14336", functools.partial(jaxq.quantize, format="fp8_row"), randn(4096, 14336))
+    yield _race("dequantize nvfp4", jaxq.dequantize, torch_bridge.quantize(x, "nvfp4"))
+    yield _race("swiglu_qdq", jaxq.swiglu_qdq, x, randn(*SHAPE))
+    yield _race("training's maxima", _step(quantizers.maxima), x, None)
     for each in map(jaxq.get_format, ("fp8", "fp8_1x128", "fp8_128x128")):
         cast = _step(quantizers.cast, formats=(each, each), measures=each.per_tensor)
-        yield case(f"training's cast to {each.name}", cast, functools.partial(_with_scales, each.per_tensor))
+        scale = torch.ones(1, 1, device="cuda") if each.per_tensor else None
+        yield _race(f"training's cast to {each.name}", cast, x, (scale, scale))
     variant = jaxq.get_variant("deepseek_v41")
     steps = {
         "sort_slots": _step(experts.sort_slots, experts=128, format=variant.act_format),
         "activate": _step(experts.activate, variant=variant),
         "combine": _step(experts.combine, dtype=jax.numpy.dtype("bfloat16")),
     }
-    for tokens in (1, 32, 8192):
-        yield from (
-            case(f"{name}, {tokens} tokens", op, functools.partial(_slots, name, tokens)) for name, op in steps.items()
-        )
-    yield from (
-        case(f"markov_logits, {rows} rows", jaxq.markov_logits, functools.partial(_head, rows)) for rows in (1, 16)
-    )
+    for tokens, (name, step) in itertools.product((1, 32, 8192), steps.items()):
+        yield _race(f"{name}, {tokens} tokens", step, *_slots(name, tokens))
+    for rows in (1, 16):
+        yield _race(f"markov_logits, {rows} rows", jaxq.markov_logits, *_head(rows))
 
 
-def _race(work: str, op: Callable[..., PyTree], inputs: Callable[[], list[PyTree]]) -> Row:
-    copies = Copies(*inputs())
+def _race(work: str, op: Callable[..., PyTree], *inputs: PyTree) -> Row:
+    copies = Copies(*inputs)
     times = race(
         {each: copies.in_jax(jax.jit(functools.partial(op, backend=each))) for each in ("mosaic", "triton")}, ROUNDS
     )
@@ -66,14 +56,6 @@ def _race(work: str, op: Callable[..., PyTree], inputs: Callable[[], list[PyTree
 
 def _step(reference: Callable[..., PyTree], **options: PyTree) -> Callable[..., PyTree]:
     return lambda *args, backend: target_for("step", backend).run(reference, *args, **options)
-
-
-def _matrix() -> list[PyTree]:
-    return [randn(*SHAPE)]
-
-
-def _with_scales(is_given: bool) -> list[PyTree]:
-    return [*_matrix(), (torch.ones(1, 1, device="cuda") if is_given else None,) * 2]
 
 
 def _slots(step: str, tokens: int) -> list[PyTree]:

@@ -17,6 +17,7 @@ import torch_bridge
 from benchmarks.clock import race
 from benchmarks.measurement import ROUNDS, Copies, Count, Row, fp8_operands, randn, require
 from benchmarks.memory_bound import SHAPE, rmsquant_inputs
+from benchmarks.runner import alone
 from jaxq.formats.typing import PyTree
 
 HOST, OTHER_HOST = "bridge, host time", "bridge, host time of other calls"
@@ -26,6 +27,7 @@ MEMORY, COMPILES = "bridge, memory", "bridge, compiles"
 
 
 def measure() -> Iterator[Row | Count]:
+    """Wall times come first, since the profiler slows launches ever after."""
     yield from _host_times()
     yield from _layers_host_times()
     yield from _memory_growth()
@@ -58,18 +60,22 @@ def _layers_host_times() -> Iterator[Row]:
         x = randn(rows, 2048)
         [layer] = torch_bridge.quantize_model(torch.nn.Sequential(wide), format, act_format=act_format)
         ours, peer = (_host_time(functools.partial(each, x)) for each in (layer, wide))
-        yield Row(LAYER_HOST, f"{format}, act_format={act_format}, {rows} rows", ours, "nn.Linear", peer)
+        yield Row(
+            LAYER_HOST, f"{format}, act_format={act_format}, {rows} row{'s' * (rows > 1)}", ours, "nn.Linear", peer
+        )
 
 
 def _host_time(call: Callable[[], object], calls: int = 200) -> float:
     """The median over bursts too short to fill the launch queue."""
+    call()  # It may compile.
     bursts = []
-    for _ in range(1 + ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        bursts.append(1e6 * (time.perf_counter() - start) / calls)
+    with alone():
+        for _ in range(1 + ROUNDS):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            bursts.append(1e6 * (time.perf_counter() - start) / calls)
     return statistics.median(bursts[1:])
 
 
@@ -98,10 +104,12 @@ def _memory_growth() -> Iterator[Count]:
 
     call = functools.partial(torch_bridge.fake_quantize, randn(64, 2048), "fp8")  # It needs a temporary.
     _host_time(call)
-    before = megabytes()
-    for _ in range(100_000):
-        call()
-    for place, start, end in zip(("host", "GPU"), before, megabytes(), strict=True):
+    with alone():  # What is free on the GPU depends on every process.
+        before = megabytes()
+        for _ in range(100_000):
+            call()
+        after = megabytes()
+    for place, start, end in zip(("host", "GPU"), before, after, strict=True):
         yield Count(MEMORY, f"MB gained on the {place} over 100,000 calls", end - start)
 
 

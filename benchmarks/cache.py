@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jaxq
 import torch_bridge
 from benchmarks.clock import Contestant, race
-from benchmarks.measurement import ROUNDS, Copies, Row, ceilings, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Row, randn, require
 
 FP8, NVFP4, BF16, OTHERS = (f"decoding over a cache, {each}" for each in ("FP8", "NVFP4", "bf16", "other shapes"))
 _GROUPS = {"fp8": FP8, "nvfp4": NVFP4, None: BF16}
@@ -39,7 +39,7 @@ def _measure(
         ours, want = _past_the_l2(q, cache), _cudnn(q, *cache.dequantize()).astype(jnp.float32)
         require(jnp.linalg.norm(ours() - want) < 0.01 * jnp.linalg.norm(want), work)
         times = race({"ours": ours, "peer": peer}, ROUNDS)
-        yield Row(group, work, times["ours"], "cuDNN's bf16", times["peer"], cache.nbytes / ceilings().bytes_per_us)
+        yield Row(group, work, times["ours"], "cuDNN's bf16", times["peer"])
 
 
 def _past_the_l2(q: jax.Array, cache: jaxq.KVCache) -> Contestant:

@@ -18,6 +18,7 @@ import torch
 
 import jaxq
 from benchmarks.measurement import ROUNDS, Count, Row, require
+from benchmarks.runner import alone
 
 LOADING, CONVERTING, GROWTH = "checkpoints, loading to the CPU", "checkpoints, converting", "checkpoints, growth"
 UPLOADING, COPYING = "checkpoints, loading to the GPU", "checkpoints, loading to the CPU without mmap"
@@ -97,8 +98,8 @@ def _loading(group: str, work: str, file: Path, device: str, mmap: bool) -> Row:
     )
     del ours, theirs
     times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(ROUNDS):
-        for name, contestant in contestants.items():
+    with alone():
+        for _, (name, contestant) in itertools.product(range(ROUNDS), contestants.items()):
             start = time.perf_counter()
             loaded = contestant()
             times[name].append(1e6 * (time.perf_counter() - start))

@@ -1,4 +1,4 @@
-"""One clock for both frameworks: kernel durations from CUPTI, through `torch.profiler`."""
+"""The clocks, each for both frameworks: kernels' durations from CUPTI, events around a CUDA graph, and wall time."""
 
 import math
 import statistics
@@ -10,6 +10,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.runner import alone
 from jaxq.formats.typing import PyTree
 
 Contestant = Callable[[], PyTree]
@@ -25,7 +26,7 @@ def race(contestants: Mapping[str, Contestant], rounds: int) -> dict[str, float]
     order = [names[(start + offset) % len(names)] for start in range(rounds) for offset in range(len(names))]
     for contestant in contestants.values():
         _finish(contestant())
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with alone(), profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for name in order:
             _finish(contestants[name]())
             _finish(marker.bitwise_not_())
@@ -64,6 +65,7 @@ def capture(function: Callable[[], PyTree]) -> tuple[torch.cuda.CUDAGraph, PyTre
     return graph, result
 
 
+@alone()
 def race_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, float]:
     """The median time in microseconds from a graph's start to its end. They take turns."""
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
@@ -82,6 +84,7 @@ def race_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict
     }
 
 
+@alone()
 def seconds(call: Callable[[], object]) -> float:
     """In wall time, from an idle GPU to an idle one."""
     torch.cuda.synchronize()

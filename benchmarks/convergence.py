@@ -1,11 +1,9 @@
 """Whether a small transformer learns as well in each recipe as in bf16."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
-from matplotlib.figure import Figure
 
 import jaxq
 from benchmarks import small_model
@@ -22,7 +20,7 @@ RECIPES: dict[str, jaxq.training.Recipe | None] = {
     "nvfp4, stochastic and rotated gradients": jaxq.training.get_recipe("nvfp4", stochastic=True, hadamard=True),
 }
 _AFTERWARDS = "bf16, quantized to nvfp4 afterwards"
-_STEPS_PER_POINT = 20
+STEPS_PER_POINT = 20
 
 
 def measure() -> Iterator[Count]:
@@ -48,23 +46,8 @@ def measure_mixture() -> Iterator[Count]:
 
 def _train(name: str) -> Iterator[Count]:
     model, losses = small_model.train(SIZE, RECIPES[name])
-    points = np.reshape(losses, (-1, _STEPS_PER_POINT)).mean(1).round(4).tolist()
+    points = np.reshape(losses, (-1, STEPS_PER_POINT)).mean(1).round(4).tolist()
     yield Curve(LOSSES, name, small_model.held_out_loss(model, SIZE), points)
     if RECIPES[name] is None:
         jaxq.nnx.quantize_model(model, "nvfp4", act_format="nvfp4")
         yield Count(LOSSES, _AFTERWARDS, small_model.held_out_loss(model, SIZE))
-
-
-def plot(curves: Sequence[Curve], path: Path) -> None:
-    """The first curve is bf16's."""
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    losses, excess = figure.subplots(1, 2)
-    for number, curve in enumerate(curves):
-        steps = _STEPS_PER_POINT * np.arange(1, len(curve.points) + 1)
-        color, width = (None, None) if number else ("black", 2.5)
-        losses.plot(steps, curve.points, label=curve.work, color=color, linewidth=width)
-        excess.plot(steps, 100 * (np.divide(curve.points, curves[0].points) - 1), color=color, linewidth=width)
-    losses.set(xlabel="step", ylabel="training loss, nats per byte")
-    excess.set(xlabel="step", ylabel="above bf16's, %")
-    losses.legend(frameon=False)
-    figure.savefig(path, dpi=100)

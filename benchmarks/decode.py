@@ -1,6 +1,5 @@
 """One decoding step of transformers models shaped like Llama-3-8B and Qwen3-30B-A3B, with random weights."""
 
-import copy
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,6 +8,7 @@ import transformers
 import torch_bridge
 from benchmarks.clock import capture, race_graphs
 from benchmarks.measurement import ROUNDS, Row, require
+from benchmarks.torch_models import llama, random_model, with_shared_weights
 
 FP8, FP4 = "decoding step, FP8 weights", "decoding step, FP4 weights"
 NVFP4 = "decoding step, NVFP4 weights"
@@ -17,41 +17,25 @@ _FORMATS = {"fp8_row": FP8, "fp8_128x128": FP8, "mxfp4": FP4, "nvfp4": NVFP4}
 _PROMPT, _CACHE = 128, 256
 
 
-def llama(layers: int = 32) -> "transformers.PreTrainedModel":
-    config = transformers.LlamaConfig(
-        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=layers, num_key_value_heads=8
-    )
-    return _random_model(config)
-
-
-def with_shared_weights(model: "transformers.PreTrainedModel") -> "transformers.PreTrainedModel":
-    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
-
-
 def measure() -> Iterator[Row]:
     model = llama()
     peer, _peer_state = _step(model)
     for format, group in _FORMATS.items():
         ours, _state = _step(torch_bridge.quantize_model(with_shared_weights(model), format))
         times = race_graphs({"ours": ours, "peer": peer}, ROUNDS)
-        yield Row(group, f"{format}, after {_PROMPT} tokens", times["ours"], "bf16", times["peer"])
+        yield Row(group, f"Llama-3-8B in {format}", times["ours"], "bf16", times["peer"])
 
 
 def measure_mixture() -> Iterator[Row]:
     """With half of its 48 layers, so that both models fit. The peer is the faster of torch's two ways with experts."""
-    model = _random_model(transformers.Qwen3MoeConfig(num_hidden_layers=24, head_dim=128, norm_topk_prob=True))
+    model = random_model(transformers.Qwen3MoeConfig(num_hidden_layers=24, head_dim=128, norm_topk_prob=True))
     steps = {"ours": _step(torch_bridge.quantize_model(with_shared_weights(model), "nvfp4"))}
     for implementation in ("grouped_mm", "batched_mm"):
         model.set_experts_implementation(implementation)
         steps[implementation] = _step(model)
     times = race_graphs({name: graph for name, (graph, _) in steps.items()}, ROUNDS)
     ours, peer = times.pop("ours"), min(times, key=times.__getitem__)
-    yield Row(MIXTURE, f"24 layers of Qwen3-30B-A3B, after {_PROMPT} tokens", ours, f"bf16, {peer}", times[peer])
-
-
-def _random_model(config: "transformers.PreTrainedConfig") -> "transformers.PreTrainedModel":
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    yield Row(MIXTURE, "24 layers of Qwen3-30B-A3B in nvfp4", ours, f"bf16, {peer}", times[peer])
 
 
 @torch.no_grad()

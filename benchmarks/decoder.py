@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import statistics
-import time
 from collections.abc import Iterator
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxq
+from benchmarks.clock import seconds
 from benchmarks.measurement import Row
 from jaxq.formats.qarray import Operand
 from jaxq.models import Config, Decoder
@@ -44,9 +44,9 @@ def measure() -> Iterator[Row]:
             for format in formats:
                 ours = token_time(random_decoder(shape, format), batch)
                 group = BATCH if batch > 1 else FP4 if "fp4" in format else FP8
-                yield Row(group, f"{shape.name} in {format}, a token after {_PROMPT}", ours, "bf16", peer)
+                yield Row(group, f"{shape.name} in {format}", ours, "bf16", peer)
     ours, peer = (prompt_time(random_decoder(LLAMA, each, each)) for each in ("fp8_row", None))
-    yield Row(PROMPT, f"{LLAMA.name} in fp8_row, with its activations", ours, "bf16", peer)
+    yield Row(PROMPT, f"{LLAMA.name} in fp8_row, activations too", ours, "bf16", peer)
 
 
 def token_time(model: Decoder, batch: int) -> float:
@@ -61,12 +61,12 @@ def prompt_time(model: Decoder) -> float:
 def _microseconds(
     model: Decoder, batch: int, prompt: int, reply: int, capacity: int = 2048, chunk: int | None = None
 ) -> float:
-    tokens, times = np.random.default_rng(0).integers(len(model.embedding), size=(batch, prompt)), []
-    for _ in range(1 + _RUNS):
-        start = time.perf_counter()
+    def generate() -> None:
         jaxq.models.generate(model, tokens, reply, capacity=capacity, chunk=chunk).block_until_ready()
-        times.append(1e6 * (time.perf_counter() - start))
-    return statistics.median(times[1:])
+
+    tokens = np.random.default_rng(0).integers(len(model.embedding), size=(batch, prompt))
+    generate()
+    return 1e6 * statistics.median(seconds(generate) for _ in range(_RUNS))
 
 
 def random_decoder(shape: Shape, format: str | None, act_format: str | None = None) -> Decoder:

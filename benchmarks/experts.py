@@ -5,17 +5,16 @@ import functools
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import torch
 from torch import Tensor
 
 import jaxq
 import torch_bridge
 from benchmarks.clock import capture, race, race_graphs
-from benchmarks.measurement import ROUNDS, Copies, Row, ceilings, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Row, beside_a_copy, randn, require
 
 FEW, MANY, FP8 = "MXFP4 experts, 1 to 32 tokens", "MXFP4 experts, 8192 tokens", "block FP8 experts, 8192 tokens"
-RAGGED, MARKOV = "MXFP4 experts, beside ragged_dot", "markov_logits"
+MARKOV, MARKOV_COPY = "markov_logits", "markov_logits, beside a copy"
 _TOKENS = (1, 8, 32, 8192)
 
 
@@ -70,13 +69,9 @@ def _layers(model: Model) -> Iterator[Row]:
         for _, got in graphs.values():  # FP8 activations cost about 5%.
             require((got - want).float().norm() <= 0.1 * want.float().norm(), work)
         times = race_graphs({"peer": peer_graph} | {format: graph for format, (graph, _) in graphs.items()}, ROUNDS)
-        yield from (Row(group, work, times[format], "_grouped_mm", times["peer"]) for format, group in groups.items())
-        if tokens <= 32:  # XLA multiplies every row by every expert.
-            arrays = jax.tree.map(torch_bridge.to_jax, (*dense, inputs[0], ids.int(), scores))
-            ragged = functools.partial(_on_ragged_dot, variant, *arrays)
-            require((torch_bridge.to_torch(ragged()) - want).float().norm() <= 0.02 * want.float().norm(), work)
-            times = race({"ours": graphs["mxfp4"][0].replay, "peer": ragged}, ROUNDS)
-            yield Row(RAGGED, work, times["ours"], "ragged_dot", times["peer"])
+        yield from (
+            Row(group, work, times[format], "compiled _grouped_mm", times["peer"]) for format, group in groups.items()
+        )
 
 
 def _on_grouped_mm(
@@ -104,26 +99,6 @@ def _on_grouped_mm(
     return (parts[positions.view_as(ids)] * weights[..., None]).sum(1).bfloat16()
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _on_ragged_dot(variant: jaxq.ExpertVariant, *arrays: jax.Array) -> jax.Array:
-    gate_up, down, gate_up_bias, down_bias, x, ids, weights = arrays
-    order = jnp.argsort(ids.ravel())
-    experts, sizes = ids.ravel()[order], jnp.bincount(ids.ravel(), length=len(down))
-    along_k = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), (0,), (0,))
-
-    def product(rows: jax.Array, w: jax.Array, bias: jax.Array | None) -> jax.Array:
-        y = jax.lax.ragged_dot_general(rows, w, sizes, along_k).astype(jnp.float32)
-        return y if bias is None else y + bias[experts]
-
-    gate, up = jnp.split(product(x[order // ids.shape[1]], gate_up, gate_up_bias), 2, 1)
-    limit = variant.limit or jnp.inf
-    gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
-    parts = product(
-        (gate * jax.nn.sigmoid(variant.slope * gate) * (up + variant.offset)).astype(x.dtype), down, down_bias
-    )
-    return (parts[jnp.argsort(order).reshape(ids.shape)] * weights[..., None]).sum(1).astype(x.dtype)
-
-
 def _markov(vocabulary: int = 129280, rank: int = 256) -> Iterator[Row]:
     def peer(base: Tensor, prev: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
         return base + torch.mm(w1[prev], w2.T, out_dtype=torch.float32)
@@ -135,5 +110,5 @@ def _markov(vocabulary: int = 129280, rank: int = 256) -> Iterator[Row]:
         ours = inputs.in_jax(jax.jit(jaxq.markov_logits))
         require((torch_bridge.to_torch(ours()) - want).abs().max() <= 1e-5 * want.abs().max(), MARKOV)
         times = race({"ours": ours, "peer": inputs.in_torch(peer)}, ROUNDS)
-        at_best = (2 * want.nbytes + tensors[3].nbytes) / ceilings().bytes_per_us
-        yield Row(MARKOV, f"{rows} rows", times["ours"], "torch", times["peer"], at_best)
+        yield Row(MARKOV, f"{rows} rows", times["ours"], "torch", times["peer"])
+        yield beside_a_copy(MARKOV_COPY, f"{rows} rows", times["ours"], 2 * want.nbytes + tensors[3].nbytes)

@@ -14,8 +14,8 @@ import transformers
 
 import torch_bridge
 from benchmarks.clock import seconds
-from benchmarks.decode import llama, with_shared_weights
 from benchmarks.measurement import Count, Row
+from benchmarks.torch_models import llama, with_shared_weights
 
 TOKENS, NEW_LENGTH = "plain generate()", "a new prompt length"
 WARM_UP, WARM_UP_AGAIN = "warm-up", "warm-up in a second process"
@@ -28,9 +28,9 @@ def measure() -> Iterator[Row | Count]:
     for format in FORMATS:
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, JAXQ_CACHE=cache):
             ours, cold = warmed_up(peer, format)
-            yield Count(WARM_UP, f"{format}, seconds", cold)
+            yield Count(WARM_UP, format, cold)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                yield Count(WARM_UP_AGAIN, f"{format}, seconds", process.submit(seconds_to_warm_up, format).result())
+                yield Count(WARM_UP_AGAIN, format, process.submit(seconds_to_warm_up, format).result())
         yield from replies(ours, peer, format)
 
 
@@ -51,10 +51,10 @@ def replies(
         # Each has a length of its own, since torch also prepares its attention for each.
         lengths = (length + 2 * list(FORMATS).index(format) + side for side in range(2))
         peers, own = (seconds(functools.partial(_reply, *each, 1)) for each in zip((peer, ours), lengths, strict=True))
-        yield Count(NEW_LENGTH, f"{format}, seconds beyond bf16's for about {length} tokens", own - peers)
+        yield Count(NEW_LENGTH, f"{format}, about {length} tokens", own - peers)
     turns = [[seconds(functools.partial(_reply, each, _PROMPT, _REPLY)) for each in (ours, peer)] for _ in range(_RUNS)]
     own, peers = (1e6 * statistics.median(each) / _REPLY for each in zip(*turns, strict=True))
-    yield Row(TOKENS, f"{format}, a token of {_REPLY} after {_PROMPT}", own, "bf16", peers)
+    yield Row(TOKENS, f"Llama-3-8B in {format}", own, "bf16", peers)
 
 
 def _reply(model: "transformers.PreTrainedModel", prompt: int, tokens: int) -> None:

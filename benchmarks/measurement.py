@@ -1,4 +1,4 @@
-"""What the suites share: a measurement, the ceilings, and inputs."""
+"""What the suites share: a measurement, inputs, and checks."""
 
 import dataclasses
 import functools
@@ -17,26 +17,22 @@ from torch_bridge import QTensor
 ROUNDS = 15
 _PAST_THE_L2 = 200 * 2**20
 _MOST_COPIES = 64
+_MOST_CALLS_IN_A_GRAPH, _MOST_BYTES_IN_A_GRAPH = 12, 2**29
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One piece of work, with median times in microseconds. `ceiling_us` is its time at the ceiling, if any."""
+    """One piece of work, with median times in microseconds."""
 
     group: str
     work: str
     ours_us: float
     peer: str
     peer_us: float
-    ceiling_us: float = 0.0
 
     @property
     def speedup(self) -> float:
         return self.peer_us / self.ours_us
-
-    @property
-    def share(self) -> float:
-        return self.ceiling_us / self.ours_us
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +51,15 @@ class Curve(Count):
     points: list[float]
 
 
-@dataclasses.dataclass(frozen=True)
-class Ceilings:
-    bytes_per_us: float
-    fp8_flops_per_us: float
+def beside_a_copy(group: str, work: str, ours_us: float, traffic: int) -> Row:
+    """Against the time in which a large copy reads and writes `traffic` bytes in all."""
+    return Row(group, work, ours_us, "a copy", traffic / _copied_bytes_per_us())
 
 
 @functools.cache
-def ceilings() -> Ceilings:
-    source, target, size = randn(2**29), randn(2**29), 8192
-    x, w = fp8_operands(size, size, size)
-    times = race({"copy": lambda: target.copy_(source), "product": lambda: scaled_mm(x, w, True)}, ROUNDS)
-    return Ceilings(2 * source.nbytes / times["copy"], 2 * size**3 / times["product"])
+def _copied_bytes_per_us() -> float:
+    source, target = randn(2**29), randn(2**29)
+    return 2 * source.nbytes / race({"copy": lambda: target.copy_(source)}, ROUNDS)["copy"]
 
 
 class Copies:
@@ -94,6 +87,13 @@ def _in_jax(tree: PyTree) -> PyTree:
     return jax.tree.map(torch_bridge.to_jax, tree, is_leaf=lambda node: isinstance(node, QTensor))
 
 
+def copies_for_a_graph(w: QTensor, m: int) -> list[QTensor]:
+    """One for each of a CUDA graph's products with `m` rows, so that each finds its weight cold."""
+    n, k = w.shape[-2:]
+    calls = min(_MOST_CALLS_IN_A_GRAPH, _MOST_BYTES_IN_A_GRAPH // (2 * n * (k + m)))
+    return [jax.tree.map(torch.clone, w) for _ in range(max(2, calls))]
+
+
 def require(condition: bool | jax.Array | torch.Tensor, work: str) -> None:
     if not condition:
         raise RuntimeError(f"{work} gave a wrong result, so it was not timed")
@@ -107,10 +107,6 @@ def require_product(got: jax.Array, want: torch.Tensor, tolerance: float, work: 
 
 def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def scaled_mm(x: QTensor, w: QTensor, fast_accum: bool = False) -> torch.Tensor:
-    return torch._scaled_mm(x.codes, w.codes.T, x.scales, w.scales, out_dtype=torch.bfloat16, use_fast_accum=fast_accum)
 
 
 def fp8_operands(m: int, n: int, k: int) -> list[QTensor]:

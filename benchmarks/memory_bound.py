@@ -1,7 +1,7 @@
 """The quantizers and fused ops, against the time that a copy of their bytes takes."""
 
-import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -11,34 +11,36 @@ import torch
 import jaxq
 import torch_bridge
 from benchmarks.clock import race
-from benchmarks.measurement import ROUNDS, Copies, Row, ceilings, randn, require
+from benchmarks.measurement import ROUNDS, Copies, Count, Row, beside_a_copy, randn, require
 from jaxq.formats.typing import PyTree
 
 SHAPE = (16384, 4096)
 QUANTIZERS, RMSQUANT_FEW, RMSQUANT_MANY = "quantizers", "rmsquant, few rows", "rmsquant"
 READ_ONCE = "quantizers that read twice, by the bytes that must move"
 RMSQUANT_WIDTHS = "rmsquant, other widths"
+_OPS: dict[str, Callable[..., PyTree]] = {"quantize": jaxq.quantize, "fake_quantize": jaxq.fake_quantize}
+_NOT_EXACT = 1e-3
 
 
-def measure() -> Iterator[Row]:
+def measure() -> Iterator[Row | Count]:
     x = randn(*SHAPE)
-    yield _measure(QUANTIZERS, "act_qdq", jaxq.act_qdq, [x])
-    swiglu = functools.partial(jaxq.swiglu_qdq, limit=10)
-    yield _measure(
-        QUANTIZERS, "swiglu_qdq", swiglu, [x, randn(*SHAPE), torch.rand(SHAPE[0], device="cuda")], tolerance=1e-3
+    yield beside_a_copy(QUANTIZERS, "act_qdq", *_time_and_traffic(jaxq.act_qdq, [x]))
+    swiglu, tensors = (
+        functools.partial(jaxq.swiglu_qdq, limit=10),
+        [x, randn(*SHAPE), torch.rand(len(x), device="cuda")],
     )
-    for format in map(jaxq.get_format, jaxq.format_names()):
-        for op in (jaxq.quantize, jaxq.fake_quantize):
-            work, function = f"{op.__name__} {format.name}", functools.partial(op, format=format)
-            yield (row := _measure(QUANTIZERS, work, function, [x], reads=2 if format.has_outer_scale else 1))
-            if format.has_outer_scale:
-                least = row.ceiling_us - x.nbytes / ceilings().bytes_per_us
-                yield dataclasses.replace(row, group=READ_ONCE, ceiling_us=least)
-    for rows in (1, 8, 32, 16384):
-        group = RMSQUANT_FEW if rows <= 32 else RMSQUANT_MANY
-        yield _measure(group, f"{rows}x2048", jaxq.rmsquant, rmsquant_inputs(rows), tolerance=1e-3)
+    yield beside_a_copy(QUANTIZERS, "swiglu_qdq", *_time_and_traffic(swiglu, tensors, _NOT_EXACT))
+    for format, (name, op) in itertools.product(jaxq.format_names(), _OPS.items()):
+        work, (time, traffic) = f"{name} {format}", _time_and_traffic(functools.partial(op, format=format), [x])
+        if jaxq.get_format(format).has_outer_scale:  # A pass for the largest value comes first.
+            yield beside_a_copy(READ_ONCE, work, time, traffic)
+            traffic += x.nbytes
+        yield beside_a_copy(QUANTIZERS, work, time, traffic)
+    for rows in (1, 8, 32):
+        yield Count(RMSQUANT_FEW, f"{rows}x2048", _rmsquant(rows, 2048)[0])
+    yield beside_a_copy(RMSQUANT_MANY, "16384x2048", *_rmsquant(16384, 2048))
     for width in (576, 2880, 4096, 8192, 14336, 16384):
-        yield _measure(RMSQUANT_WIDTHS, f"4096x{width}", jaxq.rmsquant, rmsquant_inputs(4096, width), tolerance=1e-3)
+        yield beside_a_copy(RMSQUANT_WIDTHS, f"4096x{width}", *_rmsquant(4096, width))
 
 
 def rmsquant_inputs(rows: int, width: int = 2048) -> list[PyTree]:
@@ -46,26 +48,20 @@ def rmsquant_inputs(rows: int, width: int = 2048) -> list[PyTree]:
     return [randn(rows, width), randn(width), *torch_bridge.rotation(width, device="cuda"), bounds]
 
 
-def _measure(
-    group: str,
-    work: str,
-    op: Callable[..., PyTree],
-    tensors: list[torch.Tensor],
-    *,
-    reads: int = 1,
-    tolerance: float = 0,
-) -> Row:
-    """`tolerance` is the share of results that may differ from the reference's."""
+def _rmsquant(rows: int, width: int) -> tuple[float, int]:
+    return _time_and_traffic(jaxq.rmsquant, rmsquant_inputs(rows, width), _NOT_EXACT)
+
+
+def _time_and_traffic(
+    op: Callable[..., PyTree], tensors: list[torch.Tensor], tolerance: float = 0
+) -> tuple[float, int]:
+    """Microseconds, and bytes in and out. `tolerance` is the share of results that may differ from the reference's."""
     inputs = Copies(*tensors)
-    contestants = {
-        "ours": inputs.in_jax(jax.jit(op)),
-        "xla": inputs.in_jax(jax.jit(functools.partial(op, backend="xla"))),
-    }
-    got, want = (jax.tree.leaves(contestant()) for contestant in contestants.values())
-    require(_agree(got, want, tolerance), work)
-    times = race(contestants, ROUNDS)
-    traffic = reads * sum(tensor.nbytes for tensor in tensors) + sum(array.nbytes for array in got)
-    return Row(group, work, times["ours"], "our XLA path", times["xla"], traffic / ceilings().bytes_per_us)
+    ours, reference = (inputs.in_jax(jax.jit(each)) for each in (op, functools.partial(op, backend="xla")))
+    got, want = jax.tree.leaves(ours()), jax.tree.leaves(reference())
+    require(_agree(got, want, tolerance), f"{op} on {tuple(tensors[0].shape)}")
+    traffic = sum(tensor.nbytes for tensor in tensors) + sum(array.nbytes for array in got)
+    return race({"ours": ours}, ROUNDS)["ours"], traffic
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -1,6 +1,7 @@
 """Products on packed weights, against torch's bf16 product and its block-scaled FP8 one."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -15,14 +16,14 @@ from jaxq.formats.typing import PyTree
 from torch_bridge import QTensor
 
 BLOCKS, TWIN_2, TWIN_4 = "1x128 by 128x128", "twin, 2 groups", "twin, 4 groups"
-FP8_FEW, FP4_FEW, BETWEEN, PREFILL = (
-    "FP8 weights, few rows",
-    "FP4 weights, few rows",
-    "packed weights, 64 and 256 rows",
-    "packed weights, 4096 rows",
-)
-_FORMATS = ("fp8_row", "fp8_128x128", "fp8_32x32", "mxfp4", "nvfp4")
-_BETWEEN_FORMATS = ("fp8_32x32", "nvfp4")
+FP8_FEW, BETWEEN, PREFILL = "FP8 weights, few rows", "packed weights, 64 and 256 rows", "packed weights, 4096 rows"
+_FP8 = "fp8_row", "fp8_128x128", "fp8_32x32"
+# Rows and formats. The `shapes` suite has FP4 with few rows.
+_GROUPS = {
+    FP8_FEW: ((1, 16), _FP8),
+    BETWEEN: ((64, 256), ("fp8_32x32", "nvfp4")),
+    PREFILL: ((4096,), (*_FP8, "mxfp4", "nvfp4")),
+}
 
 
 def measure() -> Iterator[Row]:
@@ -32,14 +33,10 @@ def measure() -> Iterator[Row]:
             yield _in_blocks(
                 torch_bridge.quantize(randn(4096, k), "fp8_1x128"), torch_bridge.quantize(w, "fp8_128x128")
             )
-        for format in _FORMATS:
-            q, few = torch_bridge.quantize(w, format), FP4_FEW if "fp4" in format else FP8_FEW
-            for m, group in ((1, few), (16, few), (64, BETWEEN), (256, BETWEEN), (4096, PREFILL)):
-                if group == BETWEEN and format not in _BETWEEN_FORMATS:
-                    continue
-                yield _against_bf16(
-                    group, f"{format} {m}x{n}x{k}", jaxq.linear, torch.nn.functional.linear, randn(m, k), q
-                )
+        for group, (rows, formats) in _GROUPS.items():
+            for format, m in itertools.product(formats, rows):
+                work, q = f"{format} {m}x{n}x{k}", torch_bridge.quantize(w, format)
+                yield _against_bf16(group, work, jaxq.linear, torch.nn.functional.linear, randn(m, k), q)
     for groups, group in ((2, TWIN_2), (4, TWIN_4)):
         q = torch_bridge.quantize(randn(groups, 1024, 4096), "fp8_32x32")
         for m in (2, 8):
@@ -53,7 +50,7 @@ def _against_bf16(
     ours = Copies(x, q).in_jax(jax.jit(op))
     require_product(ours(), peer(x.float(), torch_bridge.dequantize(q, torch.float32)), 1e-3, work)
     times = race({"ours": ours, "peer": Copies(x, torch_bridge.dequantize(q)).in_torch(peer)}, ROUNDS)
-    return Row(group, work, times["ours"], "torch bf16", times["peer"])
+    return Row(group, work, times["ours"], "torch in bf16", times["peer"])
 
 
 def _in_blocks(x: QTensor, w: QTensor) -> Row:
@@ -65,4 +62,4 @@ def _in_blocks(x: QTensor, w: QTensor) -> Row:
     require_product(ours(), want, 1e-3, work)
     peer = Copies(x.codes, w.codes, x.scales.T.contiguous(), w.scales).in_torch(scaled_mm)
     times = race({"ours": ours, "peer": peer}, ROUNDS)
-    return Row(BLOCKS, work, times["ours"], "_scaled_mm", times["peer"])
+    return Row(BLOCKS, work, times["ours"], "cuBLAS", times["peer"])

@@ -15,7 +15,7 @@ from torch import Tensor
 import jaxq
 import torch_bridge
 from benchmarks.clock import capture, race_graphs
-from benchmarks.measurement import ROUNDS, Row, randn, require
+from benchmarks.measurement import ROUNDS, Row, copies_for_a_graph, randn, require
 
 ONE_OR_16, SOME = "in a graph, FP4 weights, 1 and 16 rows", "in a graph, FP4 weights, 32 and 64 rows"
 LARGE, SMALL = "drawn shapes, 8M weights or more", "smaller weights, drawn and with FP8 activations"
@@ -34,7 +34,7 @@ _WIDTHS = {  # Hidden, of the feed-forward layer, and of the keys.
 }
 _NAMED = (4096, 4096), (28672, 4096), (4096, 14336)
 _DRAWN_FORMATS = "fp8_row", "fp8_128x128", "mxfp4", "nvfp4"
-_DRAWS, _LAYERS, _MOST_CALLS, _MOST_BYTES = 40, 6, 12, 2**29
+_DRAWS, _LAYERS = 40, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,21 +52,18 @@ class Case:
 
 
 def measure() -> Iterator[Row]:
-    for case in cases(int(os.environ.get("SEED", "0"))):
-        yield Race(case).run()
+    yield _layer()
+    yield from map(_race, _cases(int(os.environ.get("SEED", "0"))))
 
 
 def measure_elements() -> Iterator[Row]:
-    for format, m, (n, k) in itertools.product(("int4_1x32", "int4_1x128", "mxfp6"), (1, 16, 64, 4096), _NAMED[:2]):
-        yield beside_nvfp4(Case(INT4 if "int4" in format else FP6, format, m, n, k))
+    for m, (n, k) in itertools.product((1, 16, 64, 4096), _NAMED[:2]):
+        peer = _race(Case("", "nvfp4", m, n, k))
+        for format, group in {"int4_1x32": INT4, "int4_1x128": INT4, "mxfp6": FP6}.items():
+            yield dataclasses.replace(_race(Case(group, format, m, n, k)), peer="NVFP4", peer_us=peer.ours_us)
 
 
-def beside_nvfp4(case: Case) -> Row:
-    ours, peer = (Race(each).run() for each in (case, dataclasses.replace(case, format="nvfp4")))
-    return dataclasses.replace(ours, peer="NVFP4", peer_us=peer.ours_us)
-
-
-def measure_layer() -> Iterator[Row]:
+def _layer() -> Row:
     """Attention is left out: q stands in for its result."""
     hidden, inner, keys = _WIDTHS["Llama-3-8B"]
     shapes = (hidden + 2 * keys, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
@@ -91,10 +88,10 @@ def measure_layer() -> Iterator[Row]:
         "peer": capture(lambda: [peer(x, *layer) for layer in wide])[0],
     }
     times = race_graphs(graphs, ROUNDS)
-    yield Row(LAYER, "nvfp4, 1 row", times["ours"] / _LAYERS, "torch in bf16", times["peer"] / _LAYERS)
+    return Row(LAYER, "nvfp4, 1 row", times["ours"] / _LAYERS, "torch in bf16", times["peer"] / _LAYERS)
 
 
-def cases(seed: int) -> Iterator[Case]:
+def _cases(seed: int) -> Iterator[Case]:
     for format, (n, k) in itertools.product(("mxfp4", "nvfp4"), _NAMED):
         yield from (Case(ONE_OR_16 if m <= 16 else SOME, format, m, n, k) for m in (1, 16, 32, 64))
         yield Case(MXFP4_BY_FP8 if format == "mxfp4" else NVFP4_BY_FP8, format, 4096, n, k, act_format="fp8_row")
@@ -109,31 +106,24 @@ def cases(seed: int) -> Iterator[Case]:
         yield Case(LARGE if n * k >= 8e6 else SMALL, format, round(2 ** draw.uniform(0, 13)), n, k, dtype)
 
 
-class Race:
-    """Both sides of a case, checked and captured. Each call in a graph has a copy of the weight."""
+def _race(case: Case) -> Row:
+    is_gradient = case.group == GRADIENT
+    x = randn(case.m, case.n if is_gradient else case.k).to(case.dtype)
+    q = torch_bridge.quantize(randn(case.n, case.k) / 64, case.format)
+    product = _pulled_back if is_gradient else functools.partial(jaxq.linear, act_format=case.act_format)
+    ours, peer = torch_bridge.wrap(product), torch.matmul if is_gradient else torch.nn.functional.linear
+    rounded = torch_bridge.fake_quantize(x.float(), case.act_format) if case.act_format else x.float()
+    want = peer(rounded, torch_bridge.dequantize(q, torch.float32))
+    require((ours(x, q) - want).norm() <= 3e-3 * want.norm(), str(case))
 
-    def __init__(self, case: Case) -> None:
-        is_gradient = case.group == GRADIENT
-        x = randn(case.m, case.n if is_gradient else case.k).to(case.dtype)
-        q = torch_bridge.quantize(randn(case.n, case.k) / 64, case.format)
-        product = _pulled_back if is_gradient else functools.partial(jaxq.linear, act_format=case.act_format)
-        ours, peer = torch_bridge.wrap(product), torch.matmul if is_gradient else torch.nn.functional.linear
-        rounded = torch_bridge.fake_quantize(x.float(), case.act_format) if case.act_format else x.float()
-        want = peer(rounded, torch_bridge.dequantize(q, torch.float32))
-        require((ours(x, q) - want).norm() <= 3e-3 * want.norm(), str(case))
-
-        self._case, self._x = case, x
-        self._calls = max(2, min(_MOST_CALLS, _MOST_BYTES // (2 * case.n * (case.k + case.m))))
-        self._packed = [jax.tree.map(Tensor.clone, q) for _ in range(self._calls)]
-        self._wide = [torch_bridge.dequantize(q, torch.float32).to(case.dtype) for _ in range(self._calls)]
-        self._graphs = {
-            "ours": capture(lambda: [ours(x, w) for w in self._packed])[0],
-            "peer": capture(lambda: [peer(x, w) for w in self._wide])[0],
-        }
-
-    def run(self) -> Row:
-        ours, peer = (time / self._calls for time in race_graphs(self._graphs, ROUNDS).values())
-        return Row(self._case.group, str(self._case), ours, "torch in 16 bits", peer)
+    packed = copies_for_a_graph(q, case.m)
+    wide = [torch_bridge.dequantize(q, torch.float32).to(case.dtype) for _ in packed]
+    graphs = {
+        "ours": capture(lambda: [ours(x, w) for w in packed])[0],
+        "peer": capture(lambda: [peer(x, w) for w in wide])[0],
+    }
+    times = race_graphs(graphs, ROUNDS)
+    return Row(case.group, str(case), times["ours"] / len(packed), "torch in 16 bits", times["peer"] / len(packed))
 
 
 def _pulled_back(g: jax.Array, w: jaxq.QArray) -> jax.Array:

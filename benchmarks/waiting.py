@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_bridge
 from benchmarks.clock import seconds
-from benchmarks.decode import llama
 from benchmarks.measurement import Count, Row
+from benchmarks.torch_models import llama
 
 NEW_LENGTH, CALIBRATION = "a training step at a new length", "calibrating a Llama-3-8B block"
 
@@ -37,6 +37,6 @@ def measure_training() -> Iterator[Row]:
 def measure_calibration() -> Iterator[Count]:
     """On as many tokens as `jaxq convert` takes."""
     batches = [{"input_ids": torch.randint(32000, (8, 256), device="cuda"), "use_cache": False} for _ in range(8)]
-    for block in ("the first, with its compiles", "a later one"):
+    for block in ("the first block, with its compiles", "a later block"):
         fit = functools.partial(torch_bridge.quantize_model, llama(layers=1), "nvfp4", calibration=batches)
-        yield Count(CALIBRATION, f"{block}, seconds", seconds(fit))
+        yield Count(CALIBRATION, block, seconds(fit))

@@ -1,7 +1,9 @@
 """Block FP8 products against DeepGEMM's, on operands that are already quantized."""
 
 import functools
+import itertools
 import operator
+from collections.abc import Iterator
 
 import jax
 import torch
@@ -10,8 +12,8 @@ from vllm.third_party import deep_gemm
 
 import jaxq
 import torch_bridge
-from benchmarks.measurement import Row, randn
-from benchmarks.peers.race import BLOCKS_FEW, BLOCKS_MANY, GROUPED, OURS, Call, Case, copies, race_calls
+from benchmarks.measurement import Row, copies_for_a_graph, randn
+from benchmarks.peers.race import BLOCKS_FEW, BLOCKS_MANY, GROUPED, OURS, Call, race_calls
 from torch_bridge import QTensor
 
 _DENSE = (4096, 7168, 2048), (4096, 24576, 1536), (4096, 4096, 7168), (128, 7168, 16384), (64, 2112, 7168)
@@ -19,9 +21,9 @@ _GROUPED = (4, 8192, 4096, 7168), (8, 4096, 7168, 2048), (32, 256, 4096, 7168)  
 _TOLERANCE = 4e-3
 
 
-def cases() -> list[Case]:
-    dense: list[Case] = [functools.partial(_dense, *shape) for shape in _DENSE]
-    return dense + [functools.partial(_grouped, *shape) for shape in _GROUPED]
+def measure() -> Iterator[Row]:
+    yield from itertools.starmap(_dense, _DENSE)
+    yield from itertools.starmap(_grouped, _GROUPED)
 
 
 def _dense(m: int, n: int, k: int) -> Row:
@@ -33,8 +35,8 @@ def _dense(m: int, n: int, k: int) -> Row:
         deep_gemm.fp8_gemm_nt(rows, (w.codes, w.scales), y)
         return y
 
-    ours: list[Call] = [functools.partial(linear, x, each) for each in copies(w, m)]
-    theirs: list[Call] = [functools.partial(peer, each) for each in copies(w, m)]
+    ours: list[Call] = [functools.partial(linear, x, each) for each in copies_for_a_graph(w, m)]
+    theirs: list[Call] = [functools.partial(peer, each) for each in copies_for_a_graph(w, m)]
     return _row(BLOCKS_MANY if m == 4096 else BLOCKS_FEW, f"{m}x{n}x{k}", ours, theirs, _wide(x) @ _wide(w).T)
 
 
@@ -53,8 +55,8 @@ def _grouped(groups: int, m: int, n: int, k: int) -> Row:
 
     weights = (_wide(jax.tree.map(operator.itemgetter(group), w)) for group in range(groups))
     want = torch.cat([part @ weight.T for part, weight in zip(_wide(x).split(m), weights, strict=True)])
-    ours: list[Call] = [functools.partial(grouped_linear, x, each, sizes) for each in copies(w, groups * m)]
-    theirs: list[Call] = [functools.partial(peer, each) for each in copies(w, groups * m)]
+    ours: list[Call] = [functools.partial(grouped_linear, x, each, sizes) for each in copies_for_a_graph(w, groups * m)]
+    theirs: list[Call] = [functools.partial(peer, each) for each in copies_for_a_graph(w, groups * m)]
     return _row(GROUPED, f"{groups} groups of {m}x{n}x{k}", ours, theirs, want)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 import jaxq
 import torch_bridge
 from benchmarks.measurement import Row, randn
-from benchmarks.peers.race import EXPERTS, OURS, Call, Case, race_calls
+from benchmarks.peers.race import EXPERTS, OURS, Call, race_calls
 from torch_bridge import QTensor
 
 TOP_K, CALLS = 4, 4
@@ -48,11 +48,13 @@ class Projection(NamedTuple):
 Peer = Callable[[Projection, Projection, Tokens], dict[str, list[Call]]]
 
 
-def cases(peers: Mapping[str, Peer]) -> list[Case]:
-    return [functools.partial(_layer, peers, count) for count in _TOKENS if peers]
+def measure(peers: Sequence[Peer]) -> Iterator[Row]:
+    for count in _TOKENS:
+        yield _layer(peers, count)
+        torch.cuda.empty_cache()
 
 
-def _layer(peers: Mapping[str, Peer], count: int) -> Row:
+def _layer(peers: Sequence[Peer], count: int) -> Row:
     weights = [torch_bridge.quantize(randn(_EXPERTS, _WIDTH, _WIDTH) * _WIDTH**-0.5, "mxfp4") for _ in range(3)]
     biases = randn(_EXPERTS, _WIDTH) / 8, randn(_EXPERTS, _WIDTH) / 8, randn(_EXPERTS, _WIDTH) / 8
     x = randn(count, _WIDTH)
@@ -70,11 +72,11 @@ def _layer(peers: Mapping[str, Peer], count: int) -> Row:
     )
     gate_up = Projection(*(torch.stack(pair, 2).flatten(1, 2) for pair in zip(gate, up, strict=True)))
     sides = {OURS: [on_a_copy() for _ in range(CALLS)]}
-    for peer in peers.values():
+    for peer in peers:
         sides |= peer(gate_up, down, tokens)
     times = race_calls(f"{count} tokens", sides, _in_f32(weights, biases, tokens), _TOLERANCE)
     ours, fastest = times.pop(OURS), min(times, key=times.__getitem__)
-    return Row(EXPERTS, f"{count} tokens, against {fastest}", ours, " or ".join(peers), times[fastest])
+    return Row(EXPERTS, f"{count} token{'s' * (count > 1)}", ours, fastest, times[fastest])
 
 
 def _in_f32(weights: Sequence[QTensor], biases: Sequence[Tensor], tokens: Tokens) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+from collections.abc import Iterator
 from types import SimpleNamespace
 
 import torch
@@ -15,9 +16,9 @@ from vllm.scalar_type import scalar_types
 
 import jaxq
 import torch_bridge
-from benchmarks.measurement import Row, randn
+from benchmarks.measurement import Row, copies_for_a_graph, randn
 from benchmarks.peers.experts import CALLS, Projection, Tokens
-from benchmarks.peers.race import NVFP4_OTHER, NVFP4_SOME, OURS, Call, Case, copies, race_calls
+from benchmarks.peers.race import NVFP4_OTHER, NVFP4_SOME, OURS, Call, race_calls
 from torch_bridge import QTensor
 
 _WEIGHTS, _ROWS = ((4096, 4096), (28672, 4096), (4096, 14336)), (1, 16, 32, 64, 256)
@@ -29,13 +30,13 @@ importlib.import_module("vllm._C_stable_libtorch")
 importlib.import_module("vllm._moe_C_stable_libtorch")
 
 
-def cases() -> list[Case]:
-    return [functools.partial(_product, m, n, k) for (n, k), m in itertools.product(_WEIGHTS, _ROWS)]
+def measure() -> Iterator[Row]:
+    return (_product(m, n, k) for (n, k), m in itertools.product(_WEIGHTS, _ROWS))
 
 
 def _product(m: int, n: int, k: int) -> Row:
     x, w, work = randn(m, k), torch_bridge.quantize(randn(n, k) / 64, "nvfp4"), f"nvfp4 {m}x{n}x{k}"
-    linear, weights = torch_bridge.wrap(jaxq.linear), copies(w, m)
+    linear, weights = torch_bridge.wrap(jaxq.linear), copies_for_a_graph(w, m)
     ours: list[Call] = [functools.partial(linear, x, each) for each in weights]
     theirs = [_repacked_product(x, each) for each in weights]
     want = x.float() @ torch_bridge.dequantize(w, torch.float32).T

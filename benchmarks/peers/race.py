@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-import jax
 import torch
 from torch import Tensor
 
 from benchmarks.clock import capture, race_graphs
-from benchmarks.measurement import ROUNDS, Row, require
-from torch_bridge import QTensor
+from benchmarks.measurement import ROUNDS, require
 
 BLOCKS_MANY, BLOCKS_FEW = "beside DeepGEMM, 4096 rows", "beside DeepGEMM, 64 and 128 rows"
 GROUPED = "beside DeepGEMM, grouped"
@@ -17,15 +15,6 @@ EXPERTS = "beside Marlin and triton_kernels, MXFP4 experts"
 OURS = "jaxq"
 
 Call = Callable[[], Tensor]
-Case = Callable[[], Row]
-
-_MOST_CALLS, _MOST_BYTES = 12, 2**29
-
-
-def copies(w: QTensor, m: int) -> list[QTensor]:
-    """One for each call in a graph, as many as the `shapes` suite takes."""
-    n, k = w.shape[-2:]
-    return [jax.tree.map(Tensor.clone, w) for _ in range(max(2, min(_MOST_CALLS, _MOST_BYTES // (2 * n * (k + m)))))]
 
 
 def race_calls(work: str, sides: Mapping[str, Sequence[Call]], want: Tensor, tolerance: float) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""What is made from the results: the page, its charts, and the developers' table of targets."""
