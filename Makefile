@@ -37,7 +37,7 @@ test-model: .venv/ready
 
 # The examples in the README, the docs and the docstrings, and the notebooks.
 test-manual: .venv/ready
-	JAX_PLATFORMS=cpu OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/manual
+	CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal tests/manual
 
 # Installs a wheel, and the last commit, into fresh environments.
 test-install: .venv/ready
