@@ -96,6 +96,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._shardings = placement.assign(self.entries, shardings or {})
 
     def __getitem__(self, name: str) -> Tensor:
+        """Reads a tensor, onto the sharding that `load` was given for it if there is one."""
         return self.read(name, self._shardings.get(name))
 
     def __contains__(self, name: object) -> bool:

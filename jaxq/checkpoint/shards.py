@@ -167,6 +167,7 @@ class Shards(Mapping[str, Stored]):
         )
 
     def __getitem__(self, name: str) -> Stored:
+        """Describes a stored tensor, without reading its values."""
         file = self.path.parent / self._files[name]
         if self._files[name] not in self._headers and not is_present(file):
             raise CheckpointError(f"{file} is missing, and {self.path.name} puts {name!r} in it")

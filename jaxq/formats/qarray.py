@@ -122,6 +122,7 @@ class QArray:
         return q
 
     def __iter__(self) -> Iterator[Self]:
+        """Iterates over the first axis."""
         return (self[index] for index in range(self.shape[0]))
 
     def per_member(self, axes: int = 1) -> Self:

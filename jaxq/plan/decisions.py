@@ -52,6 +52,7 @@ class Plan(Mapping[str, Step]):
         self._steps = {step.weight.name: step for step in steps}
 
     def __getitem__(self, name: str) -> Step:
+        """Returns what is done with the weight of this name."""
         return self._steps[name]
 
     def __iter__(self) -> Iterator[str]:
