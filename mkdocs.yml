@@ -34,6 +34,7 @@ plugins:
             docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
             filters: ["!^_", "^__(call|getitem)__$"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
