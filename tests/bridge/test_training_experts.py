@@ -68,6 +68,16 @@ def test_both_passes_are_those_of_transformers_but_for_rounding():
 
 
 @GPU
+def test_spare_blocks_do_not_keep_it_from_being_replayed():
+    """No kernel writes them, so they hold what an earlier call left. A `SlowPathWarning` fails the test."""
+    experts = experts_of(only_experts("gpt_oss"))
+    for tokens in (1024, 512):
+        x, ids, weights = routed(tokens)
+        ids[tokens // 8 :] = 4  # No expert.
+        assert not both_passes(experts, x, ids, weights)[0][tokens // 8 :].any()
+
+
+@GPU
 def test_a_whole_model_learns():
     """Llama 4 gives its experts every token."""
     model, tokens = only_experts("llama4").train(), TOKENS.to(DEVICE)

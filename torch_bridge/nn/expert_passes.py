@@ -134,6 +134,6 @@ def _rounded_in_jax(stack: jax.Array, name: str, kind: Kind) -> jaxq.QArray:
 
 
 _moe = define_op("training.moe", _moe_in_jax, row_arguments=3, flattens_rows=True)
-_forward = define_op("training.moe_forward", _forward_in_jax, differentiable=False)
+_forward = define_op("training.moe_forward", _forward_in_jax, differentiable=False, leaves_unwritten=True)
 _backward = define_op("training.moe_backward", _backward_in_jax, differentiable=False)
 rounded_stack = define_op("training.rounded_stack", _rounded_in_jax, differentiable=False)

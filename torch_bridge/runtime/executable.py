@@ -110,7 +110,8 @@ class Executable:
         self._refuse_capture("has not yet run on tensors of these shapes; call it once before the capture")
         try:
             with settings(self._program, self._inputs, self._jax_device):
-                self._recording = recorder.record(self._compilation.compile, self._inputs, samples)
+                checked = 1 if self._program.leaves_unwritten else None
+                self._recording = recorder.record(self._compilation.compile, self._inputs, samples, checked)
         except Unrecordable as error:
             self._give_up_recording(error)
             self._compilation = Compilation(self._program, self._inputs, self._jax_device, None)

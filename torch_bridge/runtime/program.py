@@ -33,6 +33,7 @@ class Program:
         row_rank: How many axes one row of the first input has.
         mixes_rows: False if the rows that are added may hold anything, since no other row's result depends on them.
         takes_extent: Whether `function` heeds the `Extent` that it is offered, and so needs no zeros in those rows.
+        leaves_unwritten: Whether outputs may end in rows that no kernel writes, which then differ from run to run.
         pull_backs: The programs derived from this one, which live as long as it does.
     """
 
@@ -44,6 +45,7 @@ class Program:
     row_rank: int = 1
     mixes_rows: bool = True
     takes_extent: bool = False
+    leaves_unwritten: bool = False
     pull_backs: dict[str, "Program"] = dataclasses.field(default_factory=dict)
 
     def __call__(self, *arrays: jax.Array) -> PyTree:

@@ -56,6 +56,7 @@ class Definition:
         flattens_rows: Whether `fn` takes all leading axes as one, even for a format whose blocks span rows.
         by_row: Whether a row's result depends on no other row, unless a format takes one scale from them all.
         takes_extent: As for `Program`.
+        leaves_unwritten: As for `Program`.
     """
 
     name: str
@@ -67,6 +68,7 @@ class Definition:
     flattens_rows: bool = False
     by_row: bool = False
     takes_extent: bool = False
+    leaves_unwritten: bool = False
 
     def specialize(self, structure: PyTreeDef, *leaves: Hashable) -> Program:
         """The program for `(args, kwargs)`, flattened, with the class `Tensor` in each tensor's place."""
@@ -91,9 +93,8 @@ class Definition:
         # A user's constants may differ and yet print alike.
         text = uuid.uuid4().hex if "#" in self.name else f"{structure} {leaves}"
         name = f"{self.name}#{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-        return register(
-            Program(name, function, has_rows, self.row_results, wide, self.row_rank, mixes_rows, self.takes_extent)
-        )
+        traits = self.row_results, wide, self.row_rank, mixes_rows, self.takes_extent, self.leaves_unwritten
+        return register(Program(name, function, has_rows, *traits))
 
 
 Specializer = Callable[[PyTreeDef, Sequence[Hashable]], Program]

@@ -40,15 +40,17 @@ def own_device(device: torch.device) -> jax.Device:
         return _client(device.index).local_devices()[0]
 
 
-def record(compiler: Compiler, inputs: Sequence[Aval], samples: Sequence[Tensor]) -> Recording:
-    """Call it from one thread at a time, and not inside a capture."""
+def record(
+    compiler: Compiler, inputs: Sequence[Aval], samples: Sequence[Tensor], checked_rows: int | None
+) -> Recording:
+    """Call it from one thread at a time, and not inside a capture. It checks so many rows of each output, or all."""
     with _primary_context(samples[0].device) as context:
         try:
             # A failure may pass: torch may hold the free memory, or another thread's synchronize break the capture.
             with contextlib.suppress(RuntimeError):
-                return _record(compiler, inputs, samples, context)
+                return _record(compiler, inputs, samples, checked_rows, context)
             torch.cuda.empty_cache()
-            return _record(compiler, inputs, samples, context)
+            return _record(compiler, inputs, samples, checked_rows, context)
         except RuntimeError as error:  # From XLA or the driver: most often a step that a capture does not allow.
             if isinstance(error, torch.OutOfMemoryError) or "RESOURCE_EXHAUSTED" in str(error):
                 raise torch.OutOfMemoryError(str(error)) from error
@@ -66,7 +68,11 @@ def _primary_context(device: torch.device) -> Iterator[driver.CUcontext]:
 
 
 def _record(
-    compiler: Compiler, inputs: Sequence[Aval], samples: Sequence[Tensor], context: driver.CUcontext
+    compiler: Compiler,
+    inputs: Sequence[Aval],
+    samples: Sequence[Tensor],
+    checked_rows: int | None,
+    context: driver.CUcontext,
 ) -> Recording:
     device = samples[0].device
     executable = compiler()
@@ -92,8 +98,8 @@ def _record(
     buffers = [Buffer(each.unsafe_buffer_pointer(), each.nbytes) for each in (*arrays, *results)]
     recording = Recording(steps, [*buffers, temporary], executable, context, device)
     for array in arrays:
-        _bytes_of(array).fill_(_POISON)
-    _verify(recording, samples, expected)
+        as_bytes(to_torch(array)).fill_(_POISON)
+    _verify(recording, samples, list(map(to_torch, expected)), checked_rows)
     return recording
 
 
@@ -146,17 +152,13 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _verify(recording: Recording, samples: Sequence[Tensor], expected: Sequence[jax.Array]) -> None:
-    outputs = [samples[0].new_empty(each.shape, dtype=to_torch_dtype(each.dtype)) for each in expected]
+def _verify(recording: Recording, samples: Sequence[Tensor], expected: Sequence[Tensor], rows: int | None) -> None:
+    outputs = [each.new_empty(each.shape) for each in expected]
     for output in outputs:
         as_bytes(output).fill_(_POISON)
     recording.launch(samples, outputs)
-    agree = [torch.equal(as_bytes(output), _bytes_of(array)) for output, array in zip(outputs, expected, strict=True)]
+    pairs = zip(outputs, expected, strict=True)
+    agree = [torch.equal(*(as_bytes(torch.atleast_1d(each)[:rows]) for each in pair)) for pair in pairs]
     torch.cuda.current_stream(samples[0].device).synchronize()
     if not all(agree):
         raise Unrecordable("a replay gives other bits than a real run")
-
-
-def _bytes_of(array: jax.Array) -> Tensor:
-    """A writable view of its memory."""
-    return as_bytes(to_torch(array))
