@@ -172,7 +172,7 @@ def test_training(recipe):
     assert_near(results(both_passes, None, *(normal(shape, F16) for shape in ((133, 202), (67, 202), (133, 67)))))
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8_block"])
+@pytest.mark.parametrize("recipe", [None, "fp8_block", "fp8_row"])
 def test_training_experts_with_ids_out_of_range(recipe):
     def both_passes(x, gate, down, ids, weights, backend):
         def layer(x, gate, down, weights):

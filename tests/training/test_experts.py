@@ -43,6 +43,7 @@ def both_passes(function, g, *args):
         ("fp8_block", "xla"),
         *(pytest.param(recipe, "xla", marks=pytest.mark.slow) for recipe in (None, "fp8_row", "mxfp4")),
         pytest.param(None, "mosaic", marks=pytest.mark.slow),
+        pytest.param("fp8_row", "triton", marks=pytest.mark.gpu),
         *(pytest.param(recipe, None, marks=pytest.mark.gpu) for recipe in FORMATS),
     ],
 )
@@ -84,6 +85,7 @@ def every_expert(x, stacks, biases, weights, ids, variant):
     [
         (None, "gpt_oss", 0.01),
         ("fp8_block", "deepseek_v41", 0.08),
+        pytest.param("fp8_row", "gpt_oss", 0.08, marks=pytest.mark.gpu),
         pytest.param("nvfp4", "gpt_oss", 0.3, marks=pytest.mark.gpu),
     ],
 )
@@ -110,7 +112,7 @@ def test_every_gradient_of_a_layer(recipe, variant, error):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "recipe", "tolerance"),
-    [(1500, 576, 320, "fp8_block", 0.03), (77, 100, 36, None, 0.01)],
+    [(1500, 576, 320, "fp8_block", 0.03), (1500, 576, 320, "fp8_row", 0.03), (77, 100, 36, None, 0.01)],
 )
 def test_a_layer_on_kernels_is_the_references(tokens, hidden, width, recipe, tolerance):
     """With experts of many blocks and of none, and tokens that have no expert and hold NaN."""

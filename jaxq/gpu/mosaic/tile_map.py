@@ -141,7 +141,7 @@ def _layout(grid: Grid, threads: int, outputs: Sequence[Tiled]) -> Layout:
 def _layout_of_a_resident(grid: Grid, threads: int, outputs: Sequence[Tiled]) -> Layout:
     """A phase that stores only one way keeps each run of that way within a warp, and so needs no barrier."""
     ways = {each.is_transposed for each in outputs if each.step == (1, 1)}
-    if len(ways) > 1 or (grid.tile, threads) != (_IN_COLUMNS.shape, 256):
+    if len(ways) != 1 or (grid.tile, threads) != (_IN_COLUMNS.shape, 256):
         return _layout(grid, threads, outputs)
     return _IN_COLUMNS if ways.pop() else Layout.strided(grid.tile, threads, 16)
 

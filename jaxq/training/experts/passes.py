@@ -97,7 +97,7 @@ def _moe_backward(rounding: InBf16, variant: ExpertVariant, saved: PyTree, g: ja
     step = functools.partial(steps.activation_gradient, variant=variant, has_biases=bias is not None)
     gs, (d_factors,), of_biases = rounding.rounded(step, [*gate_up, d_hidden, factors], [_GRADIENT] * 2, rows)
     dx, of_gate_up = _pull_back(rounding, first, gs, [each[:, 0] for each in of_biases] or [None] * 2, rows)
-    d_weights = take((d_factors + through_bias).ravel(), rows.positions)
+    d_weights = take((d_factors.sum(2, keepdims=True) + through_bias).ravel(), rows.positions)
     return _combined(rounding, dx, None, rows), [*of_gate_up, *of_down], d_weights, None
 
 
@@ -124,7 +124,7 @@ def _activated(
 def _project(
     rounding: InBf16, x: Rounded, projections: Sequence[Projection], rows: Rows, keeps: bool
 ) -> tuple[list[jax.Array], Kept]:
-    ws = [rounding.weight(each.w, is_kept=keeps) for each in projections]
+    ws = rounding.weights([each.w for each in projections], are_kept=keeps)
     ys = [rounding.forward(x.by_row, w.by_row, each.bias, rows) for w, each in zip(ws, projections, strict=True)]
     kept_x, kept_ws = map(checkpoint_name, (x.by_column, [w.by_column for w in ws]), SAVED_NAMES)
     return ys, Kept(kept_x, kept_ws, jax.tree.map(lambda each: each[:0], list(projections)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,18 +11,19 @@ import numpy as np
 from jax import lax
 
 from jaxq.formats import scales
-from jaxq.formats.dtypes import BF16, F32
+from jaxq.formats.dtypes import BF16
 from jaxq.formats.format import Format
 from jaxq.formats.primitives import PORTABLE
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.typing import PyTree
 from jaxq.ops.matmul.ragged import api as ragged
-from jaxq.ops.matmul.ragged.reference import Formats, Prepared, Step, in_blocks, unchanged
+from jaxq.ops.matmul.ragged.reference import Formats, Prepared, Step, unchanged
 from jaxq.ops.matmul.ragged.rows import BLOCK, Rows
-from jaxq.ops.quantize import reference as quantizers
 from jaxq.ops.quantize.api import dequantize, quantize_on
+from jaxq.ops.quantize.reference import Outers
 from jaxq.runtime.dispatch import Target
 from jaxq.training import emulated
+from jaxq.training.experts import steps
 from jaxq.training.fp8 import saved_formats
 from jaxq.training.layer import Layer
 from jaxq.training.recipes import Recipe
@@ -54,11 +55,13 @@ class InBf16:
         self, step: Step, inputs: Sequence[jax.Array], uses: Sequence[Use], rows: Rows, *, gathers: bool = False
     ) -> Prepared:
         """Each of the step's matrices is `Rounded` for its use."""
-        made = ragged.prepare(self.target, step, inputs, list(map(self._form, uses)), rows, gathers=gathers)
+        prepare = functools.partial(ragged.prepare, self.target, inputs=inputs, rows=rows, gathers=gathers)
+        made = prepare(step, forms=list(map(self._form, uses)), outers=self._outers(prepare, step, uses, rows))
         return made._replace(matrices=[self._finished(*each, rows) for each in zip(made.matrices, uses, strict=True)])
 
-    def weight(self, w: jax.Array, *, is_kept: bool) -> Rounded:
-        return Rounded(*[w.astype(BF16)] * 2)
+    def weights(self, ws: Sequence[jax.Array], *, are_kept: bool) -> list[Rounded]:
+        """Of projections that share an input."""
+        return [Rounded(*[self._weight(w)] * 2) for w in ws]
 
     def forward(self, x: Operand, w: Operand, bias: jax.Array | None, rows: Rows) -> jax.Array:
         return ragged.by_expert(self.target, [x], [w], bias, rows, self.dtype)
@@ -80,6 +83,13 @@ class InBf16:
         """In which tokens, and their gradients, go to other devices."""
         return None, None
 
+    def _weight(self, w: jax.Array) -> Operand:
+        return w.astype(BF16)
+
+    def _outers(self, prepare: Callable[..., Prepared], step: Step, uses: Sequence[Use], rows: Rows) -> list[Outers]:
+        """The scales that must be known before a tile is cast."""
+        return []
+
     def _form(self, use: Use) -> Formats | np.dtype:
         """In which the step leaves a matrix."""
         return BF16
@@ -96,21 +106,17 @@ class InRecipe(InBf16):
     def sent_formats(self) -> Formats:
         return (self.recipe.activation, self.recipe.gradient) if self.recipe.on_fp8_cores else (None, None)
 
-    def _quantized(self, values: jax.Array, format: Format) -> QArray:
-        return quantize_on(self.target.beside_a_product(), format, None, values, None, None)
-
 
 class Emulated(InRecipe):
     """As in a dense layer, the backward pass multiplies the forward pass's rounded operands in bf16."""
 
-    def weight(self, w: jax.Array, *, is_kept: bool) -> Rounded:
-        if not self.recipe.weight.has_outer_scale:
-            return Rounded(*[self._quantized(w, self.recipe.weight)] * 2)
-        one_by_one = jax.vmap(functools.partial(emulated.quantized_weight, Layer(self.target, self.recipe, False)))
-        return Rounded(*[one_by_one(w)] * 2)
-
     def forward(self, x: Operand, w: Operand, bias: jax.Array | None, rows: Rows) -> jax.Array:
         return ragged.by_any_expert(self.target, [x], [w], bias, rows, self.dtype)
+
+    def _weight(self, w: jax.Array) -> Operand:
+        if not self.recipe.weight.has_outer_scale:
+            return self._quantized(w, self.recipe.weight)
+        return jax.vmap(functools.partial(emulated.quantized_weight, Layer(self.target, self.recipe, False)))(w)
 
     def _form(self, use: Use) -> Formats | np.dtype:
         return BF16 if use.is_gradient else self.dtype
@@ -121,14 +127,18 @@ class Emulated(InRecipe):
             return Rounded(x, x)
         return Rounded(*[self._quantized(rows.without_padding(x), self.recipe.activation)] * 2)
 
+    def _quantized(self, values: jax.Array, format: Format) -> QArray:
+        return quantize_on(self.target.beside_a_product(), format, None, values, None, None)
+
 
 class Fp8Blocks(InRecipe):
     """A matrix and its transpose are cast in the pass that makes them."""
 
-    def weight(self, w: jax.Array, *, is_kept: bool) -> Rounded:
+    def weights(self, ws: Sequence[jax.Array], *, are_kept: bool) -> list[Rounded]:
         format = self.recipe.weight
-        (sides,) = ragged.prepare(self.target, unchanged, [w], [(format, format if is_kept else None)]).matrices
-        return Rounded(*(parts and QArray(parts[0], parts[1], None, format) for parts in sides))
+        forms = [(format, format if are_kept else None)]
+        sides = (ragged.prepare(self.target, unchanged, [w], forms).matrices[0] for w in ws)
+        return [Rounded(*(parts and QArray(parts[0], parts[1], None, format) for parts in each)) for each in sides]
 
     def input_gradient(self, gs: Sequence[Operand], ws: Sequence[Operand], rows: Rows) -> jax.Array:
         return ragged.by_expert(self.target, gs, ws, None, rows, self.dtype)
@@ -147,43 +157,47 @@ class Fp8Blocks(InRecipe):
         return Rounded(*(format and QArray(parts[0], parts[1], None, format) for parts, format in pairs))
 
 
-class Fp8Rows(InRecipe):
-    """A row of a transpose has a scale for each expert."""
+class Fp8Rows(Fp8Blocks):
+    """A first pass finds the amaxes. Every block of 128 along a row then repeats that row's scale.
 
-    def weight(self, w: jax.Array, *, is_kept: bool) -> Rounded:
-        format = self.recipe.weight
-        return Rounded(self._quantized(w, format), self._quantized(w.mT, format) if is_kept else None)
+    A row of a transpose has a scale for each expert. Weights that share an input share their transposes' scales, as
+    one matrix would, so that its gradient is one sum.
+    """
 
-    def forward(self, x: Operand, w: Operand, bias: jax.Array | None, rows: Rows) -> jax.Array:
-        return ragged.by_any_expert(self.target, [x], [w], bias, rows, self.dtype)
+    def weights(self, ws: Sequence[jax.Array], *, are_kept: bool) -> list[Rounded]:
+        format, measure = self.recipe.weight, functools.partial(steps.amaxes, step=unchanged)
+        found = [ragged.prepare(self.target, measure, [w], []) for w in ws]
+        shared = _scales(jnp.concatenate([each.of_columns[0] for each in found], 1).mT, format)
+        forms = [(_in_blocks(format), _in_blocks(format) if are_kept else None)]
 
-    def input_gradient(self, gs: Sequence[Operand], ws: Sequence[Operand], rows: Rows) -> jax.Array:
-        return ragged.by_any_expert(self.target, gs, ws, None, rows, self.dtype)
+        def cast(w: jax.Array, found: Prepared) -> Rounded:
+            own = _scales(found.of_rows[0], format)
+            ((first, second),) = ragged.prepare(self.target, unchanged, [w], forms, outers=[(own, shared)]).matrices
+            return Rounded(QArray(first[0], own, None, format), second and QArray(second[0], shared, None, format))
 
-    def weight_gradient(self, g: Operand, x: Operand, rows: Rows, dtype: np.dtype) -> jax.Array:
-        assert isinstance(x, QArray)
-        format = dataclasses.replace(x.format, block=(BLOCK, BLOCK))
-        unscaled = QArray(x.codes, jnp.ones_like(x.scales, shape=format.scales_shape(x.shape)), None, format)
-        sums = ragged.weight_gradient(self.target, g, unscaled, rows, F32)
-        return (sums * x.scales[rows.bounds[:-1]].mT).astype(dtype)
+        return list(map(cast, ws, found))
 
-    def _form(self, use: Use) -> Formats | np.dtype:
-        return self.dtype
+    def _outers(self, prepare: Callable[..., Prepared], step: Step, uses: Sequence[Use], rows: Rows) -> list[Outers]:
+        def outers(use: Use, of_rows: jax.Array, of_columns: jax.Array) -> Outers:
+            first, second = self._form(use)
+            by_column = _scales(rows.amax_by_expert(of_columns).mT, second) if second else None
+            return _scales(of_rows, first) if first else None, by_column
 
-    def _finished(self, made: PyTree, use: Use, rows: Rows) -> Rounded:
-        format = self.recipe.gradient if use.is_gradient else self.recipe.activation
-        assert format
-        x = rows.without_padding(lax.collapse(made, 0, 2))
-        by_column = self._by_expert(in_blocks(x).mT, format, rows) if use.by_column else None
-        return Rounded(self._quantized(x, format) if use.by_row else None, by_column)
+        found = prepare(functools.partial(steps.amaxes, step=step), forms=[])
+        return list(map(outers, uses, found.of_rows, found.of_columns))
 
-    def _by_expert(self, blocks: jax.Array, format: Format, rows: Rows) -> QArray:
-        """Each block repeats its expert's scales."""
-        amaxes, format = scales.amax(PORTABLE.widen(blocks), (2,)), dataclasses.replace(format, block=(1, BLOCK))
-        amaxes = jnp.zeros_like(amaxes, shape=(len(rows.bounds) - 1, *amaxes.shape[1:])).at[rows.owners].max(amaxes)
-        outer = scales.f32_scale(amaxes, format, PORTABLE)[rows.owners]
-        codes, _ = self.target.beside_a_product().run(quantizers.quantize, blocks, outer, None, format=format)
-        return QArray(codes, outer, None, format)
+    def _form(self, use: Use) -> Formats:
+        first, second = super()._form(use)
+        return first and _in_blocks(first), second and _in_blocks(second)
+
+
+def _scales(amaxes: jax.Array, format: Format) -> jax.Array:
+    """From those of the parts of each row."""
+    return scales.f32_scale(scales.amax(amaxes, (-1,)), format, PORTABLE)
+
+
+def _in_blocks(format: Format) -> Format:
+    return dataclasses.replace(format, block=(1, BLOCK))
 
 
 def rounding_for(target: Target, dtype: np.dtype, recipe: Recipe | None) -> InBf16:

@@ -3,12 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxq.formats import scales
+from jaxq.formats.bits import from_bits
 from jaxq.formats.primitives import Primitives
 from jaxq.ops.experts.activation import clamp
 from jaxq.ops.experts.variants import ExpertVariant
-from jaxq.ops.matmul.ragged.reference import Prepared
+from jaxq.ops.matmul.ragged.reference import Prepared, Step
+from jaxq.training.fused.producers import swiglu, swiglu_gradients
 
 
 def activation(
@@ -22,7 +24,7 @@ def activation(
 ) -> Prepared:
     """Once for each of `weighs`, which says whether the routing weights multiply it."""
     gate, up = clamp(primitives.widen(gate), primitives.widen(up), variant.limit)
-    hidden = gate * _sigmoid(gate, variant) * _shifted(up, variant)
+    (hidden,) = swiglu(gate, _shifted(up, variant), variant.slope)
     return Prepared([hidden * factors if each else hidden for each in weighs])
 
 
@@ -39,18 +41,19 @@ def activation_gradient(
     """Given that of the weighted activation: those of gate and up, of the routing weights, and of any biases."""
     wide, g = (primitives.widen(gate), primitives.widen(up)), primitives.widen(g)
     gate, up = clamp(*wide, variant.limit)
-    sigmoid, weighted = _sigmoid(gate, variant), g * factors
-    gated, linear = gate * sigmoid, _shifted(up, variant)
-    gradients = [weighted * linear * (sigmoid + variant.slope * gated * (1 - sigmoid)), weighted * gated]
+    operands = gate, _shifted(up, variant), variant.slope
+    (hidden,), gradients = swiglu(*operands), swiglu_gradients(g * factors, *operands)
     if variant.limit is not None:
         is_clamped = wide[0] > variant.limit, abs(wide[1]) > variant.limit
         gradients = [jnp.where(flag, np.float32(0), each) for flag, each in zip(is_clamped, gradients, strict=True)]
     of_biases = [each.sum(0, keepdims=True) for each in gradients if has_biases]
-    return Prepared(gradients, [(g * gated * linear).sum(1, keepdims=True)], of_biases)
+    return Prepared(gradients, [(g * hidden).sum(1, keepdims=True)], of_biases)
 
 
-def _sigmoid(gate: jax.Array, variant: ExpertVariant) -> jax.Array:
-    return lax.logistic(variant.slope * gate)
+def amaxes(primitives: Primitives, *inputs: jax.Array, step: Step) -> Prepared:
+    """Those of each row and column of another step's matrices."""
+    matrices = list(map(primitives.widen, step(primitives, *inputs).matrices))
+    return Prepared([], *([from_bits(scales.amax(each, (axis,))) for each in matrices] for axis in (1, 0)))
 
 
 def _shifted(up: jax.Array, variant: ExpertVariant) -> jax.Array:

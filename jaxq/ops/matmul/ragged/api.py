@@ -15,6 +15,7 @@ from jaxq.ops.matmul.ragged import reference
 from jaxq.ops.matmul.ragged.reference import Formats, Prepared, Step
 from jaxq.ops.matmul.ragged.rows import Rows
 from jaxq.ops.matmul.reference import linear
+from jaxq.ops.quantize.reference import Outers
 from jaxq.runtime.dispatch import Target
 
 
@@ -25,6 +26,7 @@ def prepare(
     forms: Sequence[Formats | np.dtype],
     rows: Rows | None = None,
     *,
+    outers: Sequence[Outers] = (),
     gathers: bool = False,
 ) -> Prepared:
     """Of stacks or, with `rows`, of matrices that have them. If it `gathers`, the first input has the tokens."""
@@ -33,7 +35,7 @@ def prepare(
         index, used = reference.in_blocks(rows.tokens[:, None]) if gathers else None, rows.bounds[-1:]
         inputs = [*inputs[:gathers], *map(reference.in_blocks, inputs[gathers:])]
     target = _without_triton(target).beside_a_product()
-    return target.run(reference.prepare, list(inputs), index, used, step=step, forms=tuple(forms))
+    return target.run(reference.prepare, list(inputs), index, used, list(outers), step=step, forms=tuple(forms))
 
 
 def by_expert(

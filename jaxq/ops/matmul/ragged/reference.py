@@ -18,7 +18,7 @@ from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.typing import PyTree
 from jaxq.ops.matmul.ragged.rows import BLOCK, owners_of, take
 from jaxq.ops.matmul.reference import decode, dot, epilogue_in_xla
-from jaxq.ops.quantize.reference import cast
+from jaxq.ops.quantize.reference import Outers, cast
 
 Formats = tuple[Format | None, Format | None]  # Of a matrix and of its transpose, or None for one that is not needed.
 
@@ -28,16 +28,16 @@ class Prepared(NamedTuple):
 
     Attributes:
         matrices: In the inputs' shape. After `prepare`, one that was cast is a pair: its parts, and its transpose's.
-        row_sums: f32 [rows, 1].
-        column_sums: f32 [1, width].
+        of_rows: Sums or maxima, f32 [rows, 1]. A kernel leaves one for each tile across, for its caller to join.
+        of_columns: Likewise, f32 [1, width].
     """
 
     matrices: Sequence[PyTree]
-    row_sums: Sequence[PyTree] = ()
-    column_sums: Sequence[PyTree] = ()
+    of_rows: Sequence[PyTree] = ()
+    of_columns: Sequence[PyTree] = ()
 
 
-Step = Callable[..., Prepared]  # Of `Primitives` and some matrices. It works value by value, but for its sums.
+Step = Callable[..., Prepared]  # Of `Primitives` and some matrices. It works value by value, but for its reductions.
 
 
 def unchanged(_primitives: Primitives, x: jax.Array) -> Prepared:
@@ -48,6 +48,7 @@ def prepare(
     inputs: Sequence[jax.Array],
     index: jax.Array | None,
     used: jax.Array | None,
+    outers: Sequence[Outers] = (),
     *,
     step: Step,
     forms: Sequence[Formats | np.dtype],
@@ -58,31 +59,40 @@ def prepare(
         inputs: Each [stack, rows, width], or [stack, rows, 1].
         index: With int32 [stack, rows, 1], the first input is [T, width], and this has its rows; -1 gives zeros.
         used: int32 [1]. Kernels leave the stack unwritten from there on.
+        outers: Any scales that are given, for each matrix: [stack, rows, 1] and, for its transpose, [stack, width, 1].
         step: For each member of the stack.
         forms: For each of the step's matrices: two FP8 formats in blocks, or a wide type.
     """
     del used
     if index is not None:
         inputs = [take(inputs[0], index[..., 0]), *inputs[1:]]
-    return lax.optimization_barrier(jax.vmap(lambda *each: prepare_tile(PORTABLE, step, forms, *each))(*inputs))
+    return lax.optimization_barrier(jax.vmap(functools.partial(prepare_tile, PORTABLE, step, forms))(inputs, outers))
 
 
 def prepare_tile(
     primitives: Primitives,
     step: Step,
     forms: Sequence[Formats | np.dtype],
-    *inputs: jax.Array,
+    inputs: Sequence[jax.Array],
+    outers: Sequence[Outers],
+    *,
     reuses_codes: bool = True,
 ) -> Prepared:
-    def in_form(x: jax.Array, form: Formats | np.dtype) -> PyTree:
+    def in_form(x: jax.Array, form: Formats | np.dtype, outer: Outers = (None, None)) -> PyTree:
         if not isinstance(form, tuple):
             return x.astype(form)
-        return cast(x, (None, None), formats=form, measures=False, primitives=primitives, reuses_codes=reuses_codes)[:2]
+        first, second = (
+            None if each is None else jnp.broadcast_to(each, (len(each), -(-length // BLOCK)))
+            for each, length in zip(outer, x.shape[::-1], strict=True)
+        )
+        return cast(x, (first, second), formats=form, measures=False, primitives=primitives, reuses_codes=reuses_codes)[
+            :2
+        ]
 
     made = step(primitives, *inputs)
     if step is not unchanged:  # Its values are approximate anyway, so a scale's reciprocal will do.
         primitives = dataclasses.replace(primitives, divide=jnp.divide, divide_by_scale=_by_reciprocal)
-    return made._replace(matrices=list(map(in_form, made.matrices, forms)))
+    return made._replace(matrices=list(map(in_form, made.matrices, forms, *[outers] * bool(outers))))
 
 
 def _by_reciprocal(x: jax.Array, scale: jax.Array, *, bounded: bool) -> jax.Array:
@@ -101,7 +111,8 @@ def by_expert(
 ) -> jax.Array:
     """The sum of `x @ w[e].T` over pairs of [rows, K] and [E, N, K], plus `bias[e]`, where e is a row's expert.
 
-    Operands are all bf16, or FP8 in blocks of 1x128 and 128x128. If `is_transposed`, each w is [E, K, N], in bf16.
+    Operands are all bf16, or all FP8. Then x has blocks of 1x128, and w has 128x128 or else a scale for each row, which
+    must be the same in every pair. If `is_transposed`, each w is [E, K, N], in bf16.
     """
 
     def of_block(own: tuple[jax.Array, list[Operand]]) -> jax.Array:
@@ -119,7 +130,7 @@ def weight_gradient(g: Operand, x: Operand, bounds: jax.Array, *, out_dtype: np.
     """[E, N, K]: `g.T @ x` over each expert's own rows.
 
     In bf16 they are [rows, N] and [rows, K]. In FP8 each block is transposed: [blocks, N, 128] in blocks of 1x128, and
-    [blocks, K, 128] in blocks of 128x128.
+    [blocks, K, 128] in blocks of 128x128, or with a scale for each row that all of an expert's blocks repeat.
     """
     g, x = (each if isinstance(each, QArray) else in_blocks(each).mT for each in (g, x))
     blocks, experts = g.shape[0], len(bounds) - 1

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxq.formats.bits import from_bits, to_bits
 from jaxq.runtime.groups import Groups
 
 BLOCK = 128
@@ -69,6 +70,14 @@ class Rows(NamedTuple):
         blocks = _count_to(len(of_blocks))[None]
         is_own = (self.bounds[:-1, None] <= blocks) & (blocks < self.bounds[1:, None])
         return jnp.where(is_own[..., None], of_blocks[None], 0).sum(1)
+
+    def amax_by_expert(self, of_blocks: jax.Array) -> jax.Array:
+        """Each block gets its expert's. On the bits, a maximum keeps NaN."""
+        experts = len(self.bounds) - 1
+        owners = jnp.where(_count_to(len(of_blocks)) < self.bounds[-1], self.owners, experts)
+        bits = to_bits(of_blocks)
+        most = jnp.zeros_like(bits, shape=(experts, *bits.shape[1:])).at[owners].max(bits, mode="drop")
+        return from_bits(most[self.owners])
 
 
 def owners_of(bounds: jax.Array, blocks: int) -> jax.Array:

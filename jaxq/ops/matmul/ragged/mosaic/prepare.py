@@ -16,6 +16,7 @@ from jaxq.gpu.mosaic.tile_map import MosaicTileMap
 from jaxq.gpu.tile_map import Grid, Tiled
 from jaxq.ops.matmul.ragged.reference import Formats, Prepared, Step, prepare_tile
 from jaxq.ops.matmul.ragged.rows import BLOCK
+from jaxq.ops.quantize.reference import Outers
 from jaxq.runtime.device import Device
 
 _STRIP = 512  # Columns of the tokens, which stay in the L2 while every expert gathers them.
@@ -26,6 +27,7 @@ def prepare(
     inputs: Sequence[jax.Array],
     index: jax.Array | None,
     used: jax.Array | None,
+    outers: Sequence[Outers] = (),
     *,
     step: Step,
     forms: Sequence[Formats | np.dtype],
@@ -34,24 +36,30 @@ def prepare(
     tiles, width = MosaicTileMap(device), inputs[0].shape[-1]
     first = Tiled(inputs[0]) if index is None else Tiled(inputs[0][None], gathers=index)
     others = [Tiled(each, (1, 1 if each.shape[-1] == width else None)) for each in inputs[1:]]
+    given = [
+        None if each is None else Tiled(each, (1, None), is_transposed=bool(side))
+        for pair in outers
+        for side, each in enumerate(pair)
+    ]
     blocks = [jax.ShapeDtypeStruct((BLOCK, BLOCK), each.dtype) for each in inputs]
     of_a_block = jax.eval_shape(functools.partial(step, PORTABLE), *blocks)
-    grid = _grid(first, bool(of_a_block.column_sums) or any(isinstance(each, tuple) for each in forms))
+    grid = _grid(first, bool(of_a_block.of_columns) or any(isinstance(each, tuple) for each in forms))
     outputs, structure = jax.tree.flatten(_outputs(grid, forms, of_a_block), lambda node: isinstance(node, Tiled))
     # Scales and sums of which a tile has one for each row are stored as a row, so that they are written together.
-    sums = len(of_a_block.column_sums)
+    sums = len(of_a_block.of_columns)
     is_turned = [each.step[1] == 1 < (each.step[0] or 0) for each in outputs[: len(outputs) - sums]] + [False] * sums
 
     def of_tile(*values: jax.Array) -> list[jax.Array]:
+        own, scales = values[: len(inputs)], values[len(inputs) :]
+        pairs = list(zip(scales[::2], scales[1::2], strict=True))
         # Ragged rows are stored in short pieces, which the transpose pairs differently. ptxas 13 can crash on that.
-        made = jax.tree.leaves(prepare_tile(tiles.primitives, step, forms, *values, reuses_codes=width % 8 == 0))
+        made = jax.tree.leaves(prepare_tile(tiles.primitives, step, forms, own, pairs, reuses_codes=width % 8 == 0))
         return [each.reshape(1, -1) if turns else each for each, turns in zip(made, is_turned, strict=True)]
 
     name = getattr(step, "func", step).__name__
-    stored = tiles(of_tile, [first, *others], outputs, grid, name=f"prepare_{name}", used=used)
+    stored = tiles(of_tile, [first, *others, *given], outputs, grid, name=f"prepare_{name}", used=used)
     arrays = [each.mT if turns else each for each, turns in zip(stored, is_turned, strict=True)]
-    made = jax.tree.unflatten(structure, arrays)
-    return made._replace(row_sums=[each.sum(2, keepdims=True) for each in made.row_sums])
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _grid(first: Tiled, needs_blocks: bool) -> Grid:
@@ -86,11 +94,13 @@ def _outputs(grid: Grid, forms: Sequence[Formats | np.dtype], of_a_block: Prepar
         return codes, output((pl.cdiv(height, BLOCK), pl.cdiv(length, BLOCK)), F32, grid.tile, is_transposed, phase)
 
     matrices: list[PyTree] = []
+    phase = 0
     for number, form in enumerate(forms):
         phase = number if isinstance(form, tuple) and all(form) else 0
         if isinstance(form, tuple):
             matrices.append((parts(form[0], False, phase), parts(form[1], True, phase + bool(grid.residents))))
         else:
             matrices.append(output((rows, width), form, (1, 1), False, phase))
-    column_sums = [of_columns(phase) for _ in of_a_block.column_sums]
-    return Prepared(matrices, [of_rows(phase) for _ in of_a_block.row_sums], column_sums)
+    return Prepared(
+        matrices, [of_rows(phase)] * len(of_a_block.of_rows), [of_columns(phase)] * len(of_a_block.of_columns)
+    )

@@ -1,7 +1,7 @@
 """The three products on Hopper's tensor cores, in bf16 or in block FP8. No tile holds rows of two experts."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -51,9 +51,12 @@ def by_expert(
     columns, steps = _padded(n, device), pl.cdiv(k, tile.k)
     lefts, rights = ([_values(each, device) for each in side] for side in (xs, ws))
     left_scales = right_scales = None
-    if scales := [each.scales for each in (*xs, *ws) if isinstance(each, QArray)]:
-        left_scales = jnp.concatenate([in_blocks(each).mT for each in scales[: len(xs)]], 1).reshape(m // BLOCK, -1)
-        right_scales = jnp.concatenate(scales[len(xs) :], 2)
+    factors = {} if bias is None else {"bias": widen(bias)}
+    if scales := [each.scales for each in xs if isinstance(each, QArray)]:
+        left_scales = jnp.concatenate([in_blocks(each).mT for each in scales], 1).reshape(m // BLOCK, -1)
+        right_scales = jnp.concatenate(list(map(_block_scales, ws)), 2)
+    if (of_rows := _row_scales(ws[0])) is not None:
+        factors["column_scale"] = of_rows
 
     def loads(gmem: PyTree, scheduler: BlockScheduler, work: WorkTile, k: jax.Array, stage: list[Ref]) -> list[Load]:
         (lefts, rights, scales), (pair, within) = gmem, split(k, steps)
@@ -72,14 +75,15 @@ def by_expert(
     sizes = m, columns, len(xs) * steps * tile.k
     scheduler = BlockScheduler(*sizes, tile, device.sm_count, owners=owners_of(bounds, m // BLOCK), used=bounds[-1:])
     operands, sides = (lefts, rights, left_scales), (False, is_transposed)
-    return _multiply("by_expert", scheduler, operands, right_scales, bias, loads, sides, out_dtype, device)[0, :, :n]
+    return _multiply("by_expert", scheduler, operands, right_scales, factors, loads, sides, out_dtype, device)[0, :, :n]
 
 
 def weight_gradient(g: Operand, x: Operand, bounds: jax.Array, *, out_dtype: np.dtype, device: Device) -> jax.Array:
     (n, k), tile, is_fp8 = (g.shape[1], x.shape[1]), _tiling(g, device), isinstance(g, QArray)
     left, right = _values(g, device), _values(x, device)
     left_scales = pad_to(g.scales[..., 0], left.shape[:2]) if isinstance(g, QArray) else None
-    right_scales = x.scales.T if isinstance(x, QArray) else None
+    right_scales = _block_scales(x).T if is_fp8 else None
+    factors = {} if (of_rows := _row_scales(x)) is None else {"column_scale": of_rows[bounds[:-1]]}
 
     def loads(gmem: PyTree, _: TileScheduler, work: WorkTile, k: jax.Array, stage: list[Ref]) -> list[Load]:
         ([left], [right], scales), depth = gmem, k if is_fp8 else pl.ds(k * tile.k, tile.k)
@@ -93,7 +97,7 @@ def weight_gradient(g: Operand, x: Operand, bounds: jax.Array, *, out_dtype: np.
     sizes, stages = (left.shape[1], right.shape[1], left.size // left.shape[1]), bounds * (BLOCK // tile.k)
     scheduler = RaggedScheduler(*sizes, tile, device.sm_count, len(bounds) - 1, bounds=stages)
     operands, sides = ([left], [right], left_scales), (not is_fp8,) * 2
-    out = _multiply("weight_gradient", scheduler, operands, right_scales, None, loads, sides, out_dtype, device)
+    out = _multiply("weight_gradient", scheduler, operands, right_scales, factors, loads, sides, out_dtype, device)
     return out[:, :n, :k]
 
 
@@ -102,17 +106,20 @@ def _multiply(
     scheduler: TileScheduler,
     operands: tuple[list[jax.Array], list[jax.Array], jax.Array | None],
     right_scales: jax.Array | None,
-    bias: jax.Array | None,
+    of_columns: Mapping[str, jax.Array],
     loads: Loads,
     is_transposed: tuple[bool, bool],
     out_dtype: np.dtype,
     device: Device,
 ) -> jax.Array:
-    """[batch, m, n]. The operands are what passes through the stages: the left ones, the right, and the left scales."""
+    """[batch, m, n]. The operands are what passes through the stages: the left ones, the right, and the left scales.
+
+    The epilogue's factors `of_columns` are [matrices, n].
+    """
     tile, is_fp8 = scheduler.tile, right_scales is not None
     kind = InterpretedMainloop if device.interprets else Fp8Mainloop if is_fp8 else Mainloop
     stored, pitch = kind.stored_tile(tile), round_up(scheduler.n, tile.n)
-    factors = {} if bias is None else {"bias": pad_to(widen(bias), (len(bias), pitch)).ravel()}
+    factors = {name: pad_to(each, (len(each), pitch)).ravel() for name, each in of_columns.items()}
     stages = [
         _staged((tile.k, side) if turned else (side, tile.k), arrays[0].dtype, device)
         for side, turned, arrays in zip((tile.m, tile.n), is_transposed, operands[:2], strict=True)
@@ -145,6 +152,17 @@ def _multiply(
         consume=consume,
         interpret=device.interprets,
     )
+
+
+def _row_scales(right: Operand) -> jax.Array | None:
+    """If it has one for each row. They are the result's columns', so they wait for the epilogue."""
+    return right.scales[..., 0] if isinstance(right, QArray) and right.format.block[0] == 1 else None
+
+
+def _block_scales(right: Operand) -> jax.Array:
+    assert isinstance(right, QArray)
+    shape = len(right.codes), *(pl.cdiv(each, BLOCK) for each in right.shape[1:])
+    return right.scales if _row_scales(right) is None else jnp.ones_like(right.scales, shape=shape)
 
 
 def _tiling(operand: Operand, device: Device) -> Tiling:
