@@ -29,7 +29,10 @@ _warned: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
 class SlowPathWarning(UserWarning):
-    """A call on CUDA goes through DLPack, which synchronizes and cannot be captured in a CUDA graph."""
+    """Warns that a function's launches on CUDA cannot be recorded, so that each call goes through DLPack.
+
+    That synchronizes, and cannot be captured in a CUDA graph.
+    """
 
 
 class Executable:

@@ -26,10 +26,21 @@ _FLOATS = float, complex, np.inexact
 
 
 def wrap(fn: TreeFunction) -> TreeFunction:
-    """A JAX function of pytrees of arrays as a torch function of pytrees of tensors, with gradients from `jax.vjp`.
+    """Makes a torch function of a JAX function, with gradients from `jax.vjp`.
 
-    `fn` must be pure, as for `jax.jit`. Leaves other than tensors are static: they must be hashable, and each new
-    value compiles anew. A `QTensor` reaches `fn` as a `QArray`, and a `torch.dtype` as JAX's.
+    Args:
+        fn: A pure function of pytrees of arrays, as for `jax.jit`. A `QTensor` reaches it as a `QArray`, and a
+            `torch.dtype` as JAX's.
+
+    Returns:
+        The same function of pytrees of tensors. Leaves other than tensors are static: they must be hashable, and each
+        new value compiles anew, as does each new shape.
+
+    Example:
+        ```python
+        gelu = torch_bridge.wrap(jax.nn.gelu)
+        gelu(torch.randn(8, requires_grad=True)).sum().backward()
+        ```
     """
     name = getattr(fn, "__name__", "function")
     wrapped = _as_torch_function(Definition(f"{name}#{uuid.uuid4().hex}", fn))
