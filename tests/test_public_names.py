@@ -30,6 +30,7 @@ PARTS = {
     "torch_bridge": "torch",
     "torch_bridge.huggingface.config": "transformers",  # For `JaxqConfig`, which `torch_bridge` imports on demand.
     "torch_bridge.huggingface.callback": "transformers",  # Likewise.
+    "torch_bridge.huggingface.cache": "transformers",
     **{f"torch_bridge.compat{name}": "torch" for name in ("", ".dspark", ".fp8_mm", ".nvfp4", ".wo_a_w8")},
     COMMAND: "typer",
 }

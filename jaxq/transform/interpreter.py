@@ -106,7 +106,7 @@ class Interpreter:
     def _product(self, eqn: JaxprEqn, args: Values, x: jax.Array, w: View, contraction: Contraction) -> Values:
         result = moves.type_of(eqn.outvars[0])
         if min(map(size_of, (contraction.inputs, contraction.outputs))) == 1:
-            return moves.bind(eqn, self.arrays(args, "a product in which it is only a vector"))
+            return moves.bind(eqn, self.arrays(args, "a product that takes it as a vector"))
         if x.dtype not in WIDE_DTYPES or result.dtype not in WIDE_DTYPES:
             return moves.bind(eqn, self.arrays(args, f"a product of {x.dtype} to {result.dtype}"))
         if isinstance(w, PackedView) and not fits(w, contraction):

@@ -12,6 +12,8 @@ from torch_bridge.huggingface.attention import IMPLEMENTATIONS, ToAppend
 from torch_bridge.ops import KVCache
 from torch_bridge.runtime.buckets import bucket
 
+__all__ = ["PackedCache"]
+
 
 class PackedCache(Cache):
     """A cache for a transformers model or its `generate`, which keeps keys and values in FP8 or NVFP4.
@@ -28,7 +30,7 @@ class PackedCache(Cache):
     Example:
         ```py
         model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="jaxq")
-        reply = model.generate(**inputs, past_key_values=torch_bridge.PackedCache(model.config, "fp8"))
+        reply = model.generate(**inputs, cache=torch_bridge.PackedCache(model.config, "fp8"))
         ```
     """
 
