@@ -65,7 +65,10 @@ def autocast(
 
     @functools.wraps(fn, updated=())
     def converted(params: PyTree, /, *args: Args.args, **kwargs: Args.kwargs) -> Result:
-        traced = Traced(functools.partial(variables.with_updates, lambda params: fn(params, *args, **kwargs)), params)
+        def call(params: PyTree, kwargs: dict[str, PyTree], *args: PyTree) -> PyTree:
+            return variables.with_updates(lambda params: fn(params, *args, **kwargs), params)
+
+        traced = Traced(call, params, kwargs, *args)
         survey = Survey(traced)
         plan = survey.plan(products.recipe.weight if products.recipe else {}, patterns)
         plan = ragged.within_reach(plan, survey.experts, products.recipe)

@@ -63,7 +63,7 @@ def hessians_of(fn: Callable[..., PyTree], params: PyTree, batches: Iterable[tup
     @functools.partial(jax.jit, static_argnums=(2, 3))
     def run(params: PyTree, arrays: list[PyTree], others: tuple[PyTree, ...], structure: PyTreeDef) -> None:
         args = structure.unflatten(other if each is None else each for each, other in zip(arrays, others, strict=True))
-        traced = Traced(lambda params: fn(params, *args), params)
+        traced = Traced(fn, params, *args)
         packed = {name for name, weight in traced.weights.items() if is_packed(weight)}
         traced.run(hessians, traced.weights, followed=packed)
 

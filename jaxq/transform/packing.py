@@ -41,7 +41,7 @@ def plan_params(
         print(jaxq.plan_params(model, params, jnp.ones((8, 32)), format="nvfp4"))
         ```
     """
-    return Survey(Traced(lambda params: fn(params, *args), params)).plan(format, skip)
+    return Survey(Traced(fn, params, *args)).plan(format, skip)
 
 
 def quantize_params(
@@ -86,7 +86,7 @@ def quantize_params(
     """
     batches = _batches(calibration)
     act_format = None if act_format is None else get_format(act_format)
-    traced = Traced(lambda params: fn(params, *args), params)
+    traced = Traced(fn, params, *args)
     survey = Survey(traced)
     plan = survey.plan(format, skip)
     if not plan.formats:

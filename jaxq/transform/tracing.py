@@ -11,15 +11,16 @@ from jaxq.transform.params import is_packed, is_weight, named_leaves, view_of, w
 
 
 class Traced:
-    """`fn(params)`, traced once with wide weights. Its other arguments are its own affair, so they may be anything."""
+    """`fn(params, *args)`, traced once with wide weights. The other arguments may be anything."""
 
-    def __init__(self, fn: Callable[[PyTree], PyTree], params: PyTree) -> None:
+    def __init__(self, fn: Callable[..., PyTree], params: PyTree, *args: PyTree) -> None:
+        args = tuple(map(_without_numpy, args))
         self.leaves = dict(named_leaves(params))
         self.weights = {name: leaf for name, leaf in self.leaves.items() if is_weight(leaf)}
 
         def flat(*wide: jax.Array) -> list[jax.Array]:
             traced = with_leaves(params, dict(zip(self.weights, wide, strict=True)))
-            results, self._structure = jax.tree.flatten(fn(traced))
+            results, self._structure = jax.tree.flatten(fn(traced, *args))
             self._results = [_TRACED if isinstance(each, jax.Array) else each for each in results]
             return [each for each in results if isinstance(each, jax.Array)]
 
@@ -35,6 +36,17 @@ class Traced:
 
 
 _TRACED = object()
+
+
+def _without_numpy(argument: PyTree) -> PyTree:
+    """As under `jit`, since a traced index cannot select from a NumPy array. Other arguments stay the same objects."""
+
+    def is_numpy(leaf: object) -> bool:
+        return isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
+
+    if not any(map(is_numpy, jax.tree.leaves(argument))):
+        return argument
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if is_numpy(leaf) else leaf, argument)
 
 
 def _as_wide(weight: PyTree) -> jax.Array | np.ndarray | jax.ShapeDtypeStruct:

@@ -128,3 +128,13 @@ def test_products_share_the_cast_of_their_input():
     params = dict.fromkeys("qkvo", jax.ShapeDtypeStruct((8, 8), F32))
     program = jax.make_jaxpr(jaxq.autocast(model, "fp8"))(params, params["q"])
     assert [eqn.primitive.name for eqn in program.eqns].count("custom_jvp_call") == 2
+
+
+def test_numpy_arguments_are_taken_as_jit_takes_them():
+    def sorted_rows(params, batch):
+        return batch["x"][jnp.argsort(batch["x"][:, 0])] @ params["proj"]
+
+    params, batch = {"proj": PARAMS["proj"]}, {"x": normal((4, 8), F32), "name": np.array(["first"])}
+    packed = jaxq.quantize_params(sorted_rows, params, batch, format="fp8_row")
+    want = sorted_rows(params, batch)
+    assert np.linalg.norm(jaxq.autocast(sorted_rows)(packed, batch=batch) - want) < 0.05 * np.linalg.norm(want)
