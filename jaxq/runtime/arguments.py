@@ -161,7 +161,8 @@ def _require_array(name: str, value: object) -> jax.Array | np.ndarray | np.gene
     if isinstance(value, RotatedArray):
         raise TypeError(f"{name} is a RotatedArray; pass it to rotated_linear, or dequantize_rotated it first")
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array")
+        cure = ", such as its `.values`" if isinstance(getattr(value, "values", None), jax.Array) else ""
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array{cure}")
     return value
 
 

@@ -131,7 +131,8 @@ def _check(recipe: Recipe) -> None:
         raise ValueError(f"the formats are {names}, but must all have f32 scales, or none of them")
     if recipe.on_fp8_cores and (recipe.gradient is None or recipe.stochastic or recipe.hadamard):
         raise ValueError(
-            f"the formats are {names}; with f32 scales, give a gradient's and leave out stochastic and hadamard"
+            f"the formats are {names}, which run on the FP8 tensor cores; such a recipe needs a format for "
+            "`gradient`, and takes neither `stochastic` nor `hadamard`"
         )
     if recipe.on_fp8_cores and any(each.element not in FP8_DTYPES for each in formats):
         raise ValueError(f"the formats are {names}, but with f32 scales must all be FP8")

@@ -61,6 +61,12 @@ def test_experts_on_an_axis_that_the_tokens_lack_too(put):
     exchanged(functools.partial(layer, recipe=None), put, "model", BOTH, 0.01)
 
 
+def test_no_tokens(put):
+    tokens, stacks = [put(each[:0], BOTH) for each in (G, IDS, X, WEIGHTS)], [put(each, BOTH) for each in STACKS]
+    gradients = jax.jit(functools.partial(both_passes, layer))(*tokens, stacks, None)[3:]
+    assert [(each.shape, F32(each).any()) for each in gradients] == [(each.shape, False) for each in STACKS]
+
+
 def test_experts_cannot_be_split_within(put):
     with pytest.raises(ValueError, match="axis 1 is split over 'model', but must be whole"):
         layer(IDS, X, WEIGHTS, [put(each, None, "model") for each in STACKS], None)

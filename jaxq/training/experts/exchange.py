@@ -17,6 +17,7 @@ from jaxq.formats.dtypes import F32
 from jaxq.formats.format import Format
 from jaxq.ops.quantize.api import dequantize, quantize_on
 from jaxq.runtime.dispatch import Target
+from jaxq.runtime.gradients import varying_alike
 
 Layer = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # Of tokens, their slots' keys, and their weights.
 
@@ -50,7 +51,7 @@ class Exchange:
             return send(x)
         target = self.target.beside_a_product()
         arrived = jax.tree.map(send, quantize_on(target, format, None, x, None, None))
-        return dequantize(arrived, x.dtype, backend=target.backend)
+        return varying_alike((dequantize(arrived, x.dtype, backend=target.backend), x))[0]  # Even with no tokens.
 
     def returned(self, y: jax.Array) -> jax.Array:
         """The other way, unrounded. A token's parts are added in f32."""
