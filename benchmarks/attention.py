@@ -12,8 +12,9 @@ from benchmarks.clock import race
 from benchmarks.measurement import ROUNDS, Row, randn, require
 from jaxq.formats.dtypes import E4M3, F32
 from jaxq.formats.typing import PyTree
+from jaxq.ops.attention.keys import centre_and_least_scale
 from jaxq.ops.attention.mask import Mask
-from jaxq.ops.attention.mosaic import casts, forward
+from jaxq.ops.attention.mosaic import casts, fp8
 from jaxq.ops.attention.mosaic.problem import padded
 from jaxq.ops.attention.reference import Operands
 from jaxq.ops.attention.rounding import ROUNDINGS
@@ -63,9 +64,11 @@ def kernel_alone(shape: Shape, *, is_causal: bool) -> Row:
     cudnn = private_jax.cudnn_attention()
     lengths = jnp.full(len(q), q.shape[1], jnp.int32)
     mask = Mask(lengths, lengths, 0 * lengths, None, 0 if is_causal else None)
-    problem, operands = padded(Operands(q, k, v, None), mask, rounding, WIDTH**-0.5, device_for(q))
+    problem, operands = padded(
+        Operands(q, k, v, *centre_and_least_scale(k, lengths)), mask, rounding, WIDTH**-0.5, device_for(q)
+    )
     codes = jax.jit(lambda operands: casts.to_fp8(operands, rounding, problem.device))(operands)
-    ours = functools.partial(jax.jit(lambda codes: forward.in_fp8(problem, codes, None)), codes)
+    ours = functools.partial(jax.jit(lambda codes: fp8.attend(problem, codes, None)), codes)
 
     @jax.jit
     def in_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, scales: PyTree) -> jax.Array:

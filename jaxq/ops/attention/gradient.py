@@ -9,20 +9,19 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxq.formats.dtypes import F32
 from jaxq.formats.minifloat import widen
 from jaxq.formats.typing import PyTree
 from jaxq.ops.attention import reference
+from jaxq.ops.attention.keys import centre_and_least_scale
 from jaxq.ops.attention.mask import Mask
 from jaxq.ops.attention.reference import LOG2_E, Operands, Rows, Softmax
 from jaxq.ops.attention.rounding import Rounding
 from jaxq.runtime.dispatch import Target
-from jaxq.runtime.gradients import varying_alike
+from jaxq.runtime.gradients import split_as, split_of, varying_alike
 from jaxq.runtime.partitioning import Axes, over_shards
 
-_SAMPLE = 128  # The keys that a centre is taken from.
 _TOKENS = "b_h_"
 _SOFTMAX = Softmax(_TOKENS, "bh_", "bh_")  # type: ignore[arg-type]
 
@@ -80,16 +79,11 @@ def _backward(settings: Settings, kept: tuple[Inputs, Mask, Softmax], cotangent:
 
     results = _TOKENS, kv_labels, kv_labels, None if inputs[3] is None else "h"
     more = {"cotangent": (cotangent, _TOKENS), "softmax": (softmax, _SOFTMAX)}
-    return jax.tree.map(_split_like, inputs, over_shards(shard, results, settings.target, **more, **arguments)), None
+    gradients = over_shards(shard, results, settings.target, **more, **arguments)
+    return jax.tree.map(lambda gradient, x: split_as(gradient, split_of(x)), gradients, inputs), None
 
 
 attend.defvjp(_forward_and_keep, _backward)
-
-
-def _split_like(x: jax.Array, gradient: jax.Array) -> jax.Array:
-    """On Explicit axes, an input that was whole has been sliced."""
-    sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(gradient, sharding) if sharding.spec != jax.typeof(gradient).sharding.spec else gradient
 
 
 def _labelled(inputs: Inputs, mask: Mask) -> dict[str, tuple[PyTree, str]]:
@@ -104,21 +98,11 @@ def _prepared(
     """Centring the keys lowers all of a query's scores alike, and its sink must follow them."""
     q, k, v = varying_alike((q, k, v, mask))[:3]
     is_centred = settings.rounding is not None and settings.rounding.on_fp8_cores
-    operands = Operands(q, k, v, _centre(k, mask.keys) if is_centred else None)
+    operands = Operands(q, k, v, *centre_and_least_scale(k, mask.keys) if is_centred else ())
     if sinks is None:
         return operands, mask, None
     shift = (widen(q) * _for_queries(operands)).sum(-1) if is_centred else jnp.zeros_like(q[..., 0], F32)
     return operands, mask, ((sinks[None, None] - settings.scale * shift) * LOG2_E).swapaxes(1, 2)
-
-
-def _centre(k: jax.Array, lengths: jax.Array) -> jax.Array:
-    """A mean of evenly spaced keys, each weighted by the inverse of its size, so that an outlier cannot drag it off."""
-    places = jnp.arange(_SAMPLE, dtype=lengths.dtype)[None] * lengths[:, None] // _SAMPLE
-    sample = widen(jax.vmap(lambda keys, places: keys.at[places].get(mode="clip"))(k, places))
-    sizes = abs(sample).max(-1, keepdims=True)
-    counts = (sizes > 2.0**-100) & lax.is_finite(sample).all(-1, keepdims=True)
-    weights = jnp.where(counts, 1 / sizes, 0).sum(1)
-    return jnp.where(weights > 0, jnp.where(counts, sample / sizes, 0).sum(1) / weights, 0)
 
 
 def _for_queries(operands: Operands) -> jax.Array:

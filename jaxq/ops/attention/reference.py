@@ -35,12 +35,14 @@ class Operands(NamedTuple):
         k: [batch, keys, KV heads, width].
         v: The same.
         centre: None, or f32 [batch, KV heads, width], to subtract from the keys.
+        least_scale: With a centre, f32 [batch, KV heads, 1]. All keys but outliers take it for their scale.
     """
 
     q: jax.Array
     k: jax.Array
     v: jax.Array
-    centre: jax.Array | None
+    centre: jax.Array | None = None
+    least_scale: jax.Array | None = None
 
 
 class Softmax(NamedTuple):
@@ -87,12 +89,13 @@ def attend(
         scores = _scores(q, k, number, mask, scale)
         top = jnp.ceil(scores.max(-1, initial=LEAST_TOP))
         powers = jnp.exp2(scores - top[..., None])
-        total = powers.sum(-1)
+        rounded, total = _rounded_powers(powers, rounding), powers.sum(-1)
 
-        def output(p: jax.Array) -> jax.Array:
+        def output(p: jax.Array, total: jax.Array) -> jax.Array:
             return (_einsum("bhgqk,bhkd->bhgqd", p, v) * weight_of(top, total, sinks)[..., None]).astype(like.dtype)
 
-        return output(_rounded_powers(powers, rounding)), Softmax(output(powers), top, total) if keeps else None
+        out = output(rounded, rounded.sum(-1) if rounding and rounding.on_fp8_cores else total)
+        return out, Softmax(output(powers, total), top, total) if keeps else None
 
     tiles = jax.tree.map(lambda each: _in_tiles(each, k.shape[1]), (q, sinks))
     numbers = jnp.arange(len(tiles[0]), dtype=jnp.int32)
@@ -129,16 +132,21 @@ def _rounded(operands: Operands, rounding: Rounding | None) -> tuple[jax.Array, 
         k -= operands.centre[:, :, None]
     if rounding is None:
         return q, k, v
-    return _round(q, rounding.qk), _round(k, rounding.qk), _round(v, rounding.v, along_tokens=True)
+    k = _round(k, rounding.qk, operands.least_scale)
+    return _round(q, rounding.qk), k, _round(v, rounding.v, along_tokens=True)
 
 
-def _round(x: jax.Array, format: Format, *, along_tokens: bool = False) -> jax.Array:
-    def of_tile(tile: jax.Array) -> jax.Array:
-        return round_tile(tile.T, format, F32, PORTABLE).T if along_tokens else round_tile(tile, format, F32, PORTABLE)
+def _round(
+    x: jax.Array, format: Format, least_scale: jax.Array | None = None, *, along_tokens: bool = False
+) -> jax.Array:
+    def of_tile(tile: jax.Array, least: jax.Array | None) -> jax.Array:
+        rounded = round_tile(tile.T if along_tokens else tile, least, format, F32, PORTABLE)
+        return rounded.T if along_tokens else rounded
 
     batch, heads, tokens, width = x.shape
     padded = pad_to(x, (batch, heads, round_up(tokens, TILE), width))
-    return jax.vmap(of_tile)(padded.reshape(-1, TILE, width)).reshape(padded.shape)[:, :, :tokens]
+    least = None if least_scale is None else jnp.repeat(least_scale, padded.shape[2] // TILE, 2).reshape(-1, 1, 1)
+    return jax.vmap(of_tile)(padded.reshape(-1, TILE, width), least).reshape(padded.shape)[:, :, :tokens]
 
 
 def _rounded_powers(powers: jax.Array, rounding: Rounding | None) -> jax.Array:

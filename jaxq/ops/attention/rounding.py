@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.formats import blocks, scales
-from jaxq.formats.bits import FRACTION, from_bits, to_bits
+from jaxq.formats.bits import from_bits, to_bits, up_to_a_power_of_two
 from jaxq.formats.dtypes import E4M3, E8M0, F32
 from jaxq.formats.format import FORMATS, Format
 from jaxq.formats.primitives import Primitives
@@ -25,7 +25,8 @@ class Rounding:
         v: That of a transposed tile of values, whose blocks run along the tokens.
         p: That of probabilities. A power of two times its input must give the same codes, since a kernel rounds
             them before it knows a row's largest.
-        on_fp8_cores: Whether the products take the codes themselves. Keys are then centred first.
+        on_fp8_cores: Whether the products take the codes themselves. Keys are then centred and given a least scale,
+            and the output is divided by the sum of the rounded probabilities, which the second product gives too.
     """
 
     qk: Format
@@ -45,12 +46,19 @@ ROUNDINGS = {
 }
 
 
-def round_tile(x: jax.Array, format: Format, dtype: np.dtype, primitives: Primitives) -> jax.Array:
+def round_tile(
+    x: jax.Array, least_scale: jax.Array | None, format: Format, dtype: np.dtype, primitives: Primitives
+) -> jax.Array:
+    return blocks.fake_quantize(x, outer_scale(x, least_scale, format, primitives), None, format, dtype, primitives)
+
+
+def outer_scale(
+    x: jax.Array, least_scale: jax.Array | None, format: Format, primitives: Primitives
+) -> jax.Array | None:
     """A global scale is the tile's own, raised to a power of two. So bf16 holds every block format's results."""
-    outer = None
-    if format.two_level:
-        outer = from_bits((to_bits(blocks.outer_scale(x, format, primitives)) + FRACTION) & ~FRACTION)
-    return blocks.fake_quantize(x, outer, None, format, dtype, primitives)
+    if least_scale is not None:
+        return from_bits(jnp.maximum(to_bits(blocks.outer_scale(x, format, primitives)), to_bits(least_scale)))
+    return up_to_a_power_of_two(blocks.outer_scale(x, format, primitives)) if format.two_level else None
 
 
 def round_probabilities(p: jax.Array, format: Format, dtype: np.dtype, primitives: Primitives) -> jax.Array:

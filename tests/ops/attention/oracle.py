@@ -47,7 +47,8 @@ def _mask(
 def _head(q, k, v, cotangent, sees, sink, format, scale):
     centre = _centre(k) if format == "fp8" else np.zeros(k.shape[1])
     sink = sink - scale * q @ centre[:, None]
-    q, k, v = _rounded(q, format), _rounded(k - centre, format), _rounded(v, format, is_v=True)
+    q, v = _rounded(q, format), _rounded(v, format, is_v=True)
+    k = _keys_in_fp8(k - centre) if format == "fp8" else _rounded(k, format)
     scores = np.where(sees, scale * q @ k.T, -np.inf)
     shift = np.log(2) * np.ceil(np.where(sees.any(1), scores.max(1), 0) / np.log(2))[:, None]
     with np.errstate(over="ignore"):
@@ -57,12 +58,29 @@ def _head(q, k, v, cotangent, sees, sink, format, scale):
     dp = cotangent @ v.T
     delta = (p * dp).sum(1, keepdims=True)
     d_scores = p * (dp - delta) * scale
-    return rounded @ v, d_scores @ (k + centre), d_scores.T @ q, rounded.T @ cotangent, -(sunk / total * delta).sum()
+    whole = (rounded.sum(1, keepdims=True) + sunk / total).clip(1e-300) if format == "fp8" else 1
+    return (
+        rounded @ v / whole,
+        d_scores @ (k + centre),
+        d_scores.T @ q,
+        rounded.T @ cotangent,
+        -(sunk / total * delta).sum(),
+    )
+
+
+def _sample(k):
+    return k[np.arange(128) * len(k) // 128]
 
 
 def _centre(k):
-    sample = k[np.arange(128) * len(k) // 128]
-    return np.average(sample, 0, 1 / np.abs(sample).max(1))
+    sizes = np.abs(_sample(k)).max(1)
+    return np.average(_sample(k), 0, 1 / sizes.clip(np.sort(sizes)[32]))
+
+
+def _keys_in_fp8(k):
+    usual = 1 / np.mean(1 / np.abs(_sample(k)).max(1))
+    scales = (np.abs(k).max(1, keepdims=True) / 448).clip(2.0 ** np.ceil(np.log2(8 * usual / 448)))
+    return (k / scales).astype(E4M3).astype(np.float64) * scales
 
 
 def _rounded(x, format, is_v=False):

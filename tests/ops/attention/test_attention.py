@@ -51,11 +51,12 @@ def test_padding_reaches_nothing_and_an_empty_row_is_zero(format):
 def test_fp8_bears_outlier_tokens_and_keys_far_off_centre():
     q, k, v, cotangent = inputs(256, 256, 2, 1, 64, F32)
     k += 30
+    k[:, 0] /= 1e3
     q[:, 255] *= 1e4
     k[:, 254] *= 1e4
     v[:, 253] *= 1e3
-    want = oracle.attention(q, k, v, cotangent, format=None, is_causal=True)[0]
-    assert error(jaxq.attention(q, k, v, is_causal=True)[:, :253], want[:, :253]) < 0.04
+    want = oracle.attention(q, k, v, cotangent, format=None, local_window_size=(9, 0))[0]
+    assert error(jaxq.attention(q, k, v, local_window_size=(9, 0))[:, 10:253], want[:, 10:253]) < 0.04
 
 
 @pytest.mark.slow

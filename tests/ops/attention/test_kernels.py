@@ -41,6 +41,17 @@ def test_both_passes(case, format, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 128])
+def test_outlier_keys_in_some_tiles_and_queries_that_see_none(width):
+    q, k, v, cotangent = inputs(400, 640, 2, 1, width)
+    k[:, [130, 141, 500]] *= BF16(40)
+    q /= BF16(16)
+    options = {"is_causal": True, "query_offsets": np.int32([240, -300])}
+    got = jaxq.attention(q, k, v, backend="mosaic", **options)
+    assert error(got, oracle.attention(q, k, v, cotangent, format="fp8", **options)[0]) < TOLERANCES["out"]
+
+
+@pytest.mark.gpu
 def test_a_long_fp8_sum_does_not_drift():
     """Left to the tensor cores, each addition would be cut short towards zero."""
     q, k = np.zeros((1, 1, 1, 128), BF16), np.zeros((1, 2**17, 1, 128), BF16)

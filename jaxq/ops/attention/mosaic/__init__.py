@@ -7,7 +7,7 @@ import jax
 from jaxq.formats.dtypes import F32
 from jaxq.ops.attention import reference
 from jaxq.ops.attention.mask import Mask
-from jaxq.ops.attention.mosaic import backward, casts, forward
+from jaxq.ops.attention.mosaic import backward, casts, forward, fp8
 from jaxq.ops.attention.mosaic.problem import WIDTHS, Problem, padded
 from jaxq.ops.attention.reference import Operands, Rows, Softmax
 from jaxq.ops.attention.rounding import TILE, Rounding
@@ -30,7 +30,7 @@ def attend(
     sinks = None if sinks is None else _by_head(sinks, problem)
     outputs = []
     if rounding and rounding.on_fp8_cores:
-        outputs.append(forward.in_fp8(problem, casts.to_fp8(operands, rounding, device), sinks))
+        outputs.append(fp8.attend(problem, casts.to_fp8(operands, rounding, device), sinks))
     formats = [rounding.p] if rounding and not outputs else []
     formats_and_smooth = [*formats, None] if keeps or not rounding else formats
     if formats_and_smooth:

@@ -78,4 +78,4 @@ def padded(
     q, k, v = (pad_to(each, (len(each), max(each.shape[1], TILE), each.shape[2], width)) for each in operands[:3])
     centre = None if operands.centre is None else pad_to(operands.centre, (len(k), k.shape[2], width))
     sizes = len(q), q.shape[1], k.shape[1], q.shape[2], k.shape[2], width
-    return Problem(*sizes, q.dtype, mask, rounding, scale, device), Operands(q, k, v, centre)
+    return Problem(*sizes, q.dtype, mask, rounding, scale, device), operands._replace(q=q, k=k, v=v, centre=centre)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Ref
+from jax import Ref, lax
 
 from jaxq.formats import blocks
 from jaxq.formats.bits import FRACTION_BITS, INFINITY, to_bits
@@ -64,22 +64,25 @@ def store(window: Window, sums: jax.Array, run: int = order.AS_GIVEN) -> None:
 
 
 def masked(scores: jax.Array, mask: Mask, first_query: jax.Array, first_key: jax.Array, run: int) -> jax.Array:
-    """Minus infinity where a query does not see a key. A warp that sees them all skips the work."""
-    count, first_key = scores.size // THREADS, first_key + (ptx.thread_index() & (QUAD - 1)) * run
-    lines = [".reg .pred sees; setp.eq.s32 sees, 0, 0;"]
-    bounds: dict[str, jax.Array] = {}
-    for half, row in enumerate(own_rows(first_query)):
-        start, stop = mask.keys_of(row, row)
-        bounds |= {f"start{half}": start - first_key, f"stop{half}": stop - first_key}
-        lines.append(f"setp.gt.and.s32 sees, $stop{half}, {order.key_of(count - 1, run)}, sees;")
-        lines.append("" if mask.behind is None else f"setp.le.and.s32 sees, $start{half}, 0, sees;")
-    lines.append("vote.sync.all.pred sees, sees, -1; @sees bra.uni done;")
-    for register in range(count):
-        key, half = order.key_of(register, run), register // 2 % 2
-        lines.append(f"setp.gt.s32 sees, $stop{half}, {key};")
-        lines.append("" if mask.behind is None else f"setp.le.and.s32 sees, $start{half}, {key}, sees;")
-        lines.append(f"selp.f32 $scores[{register}], $scores[{register}], 0fFF800000, sees;")
-    return ptx.run("\n".join([*lines, "done:"]), {"scores": scores}, scores=scores, **bounds)[0]
+    """Minus infinity where a query does not see a key. A warpgroup that sees them all skips the work."""
+    last = first_query + (WGMMA_M - 1)
+    start, stop = mask.keys_of(last, last)[0], mask.keys_of(first_query, first_query)[1]
+    sees_all = (last < mask.queries) & (start <= first_key) & (first_key + scores.size // WGMMA_M <= stop)
+
+    def hide(scores: jax.Array) -> jax.Array:
+        own_key, lines = first_key + (ptx.thread_index() & (QUAD - 1)) * run, [".reg .pred sees;"]
+        bounds: dict[str, jax.Array] = {}
+        for half, row in enumerate(own_rows(first_query)):
+            start, stop = mask.keys_of(row, row)
+            bounds |= {f"start{half}": start - own_key, f"stop{half}": stop - own_key}
+        for register in range(scores.size // THREADS):
+            key, half = order.key_of(register, run), register // 2 % 2
+            lines.append(f"setp.gt.s32 sees, $stop{half}, {key};")
+            lines.append("" if mask.behind is None else f"setp.le.and.s32 sees, $start{half}, {key}, sees;")
+            lines.append(f"selp.f32 $scores[{register}], $scores[{register}], 0fFF800000, sees;")
+        return ptx.run("\n".join(lines), {"scores": scores}, scores=scores, **bounds)[0]
+
+    return ptx.as_fragment(lax.cond(sees_all, lambda scores: scores, hide, scores))
 
 
 def top_of(scores: jax.Array, factor: jax.Array, headroom: int = 0) -> jax.Array:
