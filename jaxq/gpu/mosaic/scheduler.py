@@ -115,7 +115,7 @@ class TileScheduler:
     def k_range(self, work: WorkTile) -> tuple[Index, Index]:
         """The start and stop of a tile's K, in stages: by default all of it. Override it to split K, or to mask it.
 
-        A range must not be empty, and the CTAs of a cluster must have the same one.
+        The CTAs of a cluster must have the same range. The products' mainloops also need it not to be empty.
         """
         if self.extent and self.extent.is_summed:
             return np.int32(0), divide(self.extent.length + (self.tile.k - 1), self.tile.k)
@@ -137,14 +137,14 @@ class TileScheduler:
             return WorkTile(member, group * self.batch + member, row, end, j * across * self.tile.n)
         if self.skips_rows:
             index, member = split(index, self.batch)
-            i, j = _in_bands(index, self._tiles_down(), self.grid[1])
+            i, j = in_bands(index, self._tiles_down(), self.grid[1])
         else:
             member, index = split(index, math.prod(self.grid)) if self.batch > 1 else (jnp.int32(0), index)
             i, j = plgpu.planar_snake(index, self.grid, 0, min(_BAND, self.grid[0]))
         return WorkTile(member, member, i * down * self.tile.m, self.rows, j * across * self.tile.n)
 
 
-def _in_bands(index: jax.Array, down: jax.Array | int, across: int) -> tuple[jax.Array, jax.Array]:
+def in_bands(index: jax.Array, down: jax.Array | int, across: int) -> tuple[jax.Array, jax.Array]:
     """`planar_snake`, for a grid whose height is known only at run time."""
     band, index = split(index, _BAND * across)
     height = jnp.minimum(down - band * _BAND, _BAND)

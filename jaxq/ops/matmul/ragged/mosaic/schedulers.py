@@ -5,14 +5,11 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxq.formats.typing import Memory, PyTree
-from jaxq.gpu.mosaic.indices import Index, divide, split
-from jaxq.gpu.mosaic.scheduler import TileScheduler, WorkTile
+from jaxq.gpu.mosaic.indices import Index, divide
+from jaxq.gpu.mosaic.scheduler import TileScheduler, WorkTile, in_bands
 from jaxq.ops.matmul.ragged.rows import BLOCK
-
-_BAND = 16  # Blocks of rows that run together. With them, a wave of tiles is about square.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +42,7 @@ class BlockScheduler(TileScheduler):
 
     def _locate(self, index: jax.Array) -> WorkTile:
         down, height, zero = self.tile.cluster[0], self._tiles_down(), jnp.int32(0)
-        band, within = split(jnp.minimum(index, height * self.grid[1] - 1), _BAND // down * self.grid[1])
-        top = band * (_BAND // down)
-        high = jnp.minimum(height - top, _BAND // down)
-        i, j = top + lax.rem(within, high), lax.div(within, high)
+        i, j = in_bands(jnp.minimum(index, height * self.grid[1] - 1), height, self.grid[1])
         return WorkTile(zero, zero, i * down * BLOCK, jnp.int32(self.m), j * self.tile.n)
 
 
