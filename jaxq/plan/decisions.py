@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxq.formats.format import Format, get_format
 from jaxq.plan.architectures import NOT_QUANTIZED, SENSITIVE
-from jaxq.plan.patterns import ends_with, family, is_skipped
+from jaxq.plan.patterns import ends_with, family, is_skipped, which_members
 from jaxq.plan.weights import Weight
 
 Formats = str | Format | Mapping[str, str | Format | None]
@@ -77,12 +77,16 @@ class Plan(Mapping[str, Step]):
         return sum(step.nbytes for step in self.values())
 
     def __repr__(self) -> str:
-        families: dict[tuple[str, str], list[Step]] = {}
+        families: dict[str, dict[tuple[str, str], list[Step]]] = {}
         for name, step in self.items():
-            outcome = step.format.name if step.format else f"wide: {step.reason}"
-            families.setdefault((repr(family(name))[1:-1], outcome), []).append(step)
+            outcome = (step.format.name, "") if step.format else ("wide", f": {step.reason}")
+            families.setdefault(family(name), {}).setdefault(outcome, []).append(step)
         rows = [("weights", "count", "before", "after", "format")]
-        rows += [Plan(steps)._row(*labels) for labels, steps in families.items()]
+        for label, outcomes in families.items():
+            whole = Plan(step for steps in outcomes.values() for step in steps)
+            for (format, reason), steps in outcomes.items():
+                part = Plan(steps)
+                rows.append(part._row(repr(label)[1:-1], format + which_members(part, whole) + reason))
         saved = f"saves {1 - self.bytes_after / self.bytes_before:.0%}" if self.bytes_before else ""
         rows.append(self._row("all", saved))
         width = max(len(row[0]) for row in rows)

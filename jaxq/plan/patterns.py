@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 def is_skipped(module: str, skip: str | Iterable[str]) -> bool:
@@ -37,3 +37,17 @@ def ends_with(module: str, pattern: str) -> bool:
 def family(name: str) -> str:
     """The same for every layer and expert."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
+
+
+def which_members(some: Collection[str], whole: Collection[str]) -> str:
+    """Such as " in layers 0, 3", for some of one family's names. It is empty if they have every number."""
+    words, ours, all_ = next(iter(whole)).split("."), _parts_by_place(some), _parts_by_place(whole)
+    return "".join(
+        f" in {repr(word)[1:-1]} {', '.join(sorted(numbers, key=lambda each: (len(each), each)))}"
+        for word, numbers, every in zip(words, ours[1:], all_[1:], strict=False)
+        if numbers != every
+    )
+
+
+def _parts_by_place(names: Iterable[str]) -> list[set[str]]:
+    return [set(parts) for parts in zip(*(name.split(".") for name in names), strict=True)]

@@ -78,6 +78,14 @@ def test_a_plan_tells_the_bytes_and_prints_as_a_table():
     assert len({float(tensors[f"layers.0.attention.to_{each}.weight"].global_scale) for each in "qkv"}) == 1
 
 
+def test_the_table_says_which_layers_differ():
+    names = [f"layers.{layer}.experts.{expert}.up_proj.weight" for layer in (0, 2, 3, 10) for expert in (0, 1)]
+    weights = [jaxq.plan.Weight(name, (32, 32), 2) for name in names]
+    rows = str(jaxq.plan.make_plan(weights, {"layers.0": None, "layers.3": "fp8_row", "*": "nvfp4"})).splitlines()
+    outcomes = [row.rpartition("  ")[2] for row in rows[1:-1]]
+    assert outcomes == ["wide in layers 0: matches layers.0", "nvfp4 in layers 2, 10", "fp8_row in layers 3"]
+
+
 @pytest.mark.parametrize("model_type", [None, "llama4_text", "gpt_oss"])
 def test_stacks_are_parted(model_type):
     gate_up, down = (TENSORS[f"layers.0.mlp.experts.{name}_proj"] for name in ("gate_up", "down"))
