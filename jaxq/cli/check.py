@@ -1,4 +1,4 @@
-"""`jaxq check`: every op on this machine's device, against its reference on the CPU."""
+"""`jaxq check`: the main ops on this machine's device, against their references on the CPU."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ class Result(TypedDict):
 
 
 def check(as_json: AsJson = False) -> None:
-    """Run every op on this machine's device and compare it with its reference. Needs no network."""
+    """Run the main ops on this machine's device and compare each with its reference. Needs no network."""
     try:
         device, _ = jax.local_devices()[0], jax.local_devices(backend="cpu")
     except RuntimeError as error:

@@ -48,7 +48,11 @@ def generate(
     formats = None if format is None else parse_formats(format)
     activations = None if act_format is None else parse_format(act_format)
     checkpoint = jaxq.load(model, revision=revision, token=token)
-    context, tokenizer = config_of(checkpoint).context, Tokenizer(checkpoint)
+    try:
+        context = config_of(checkpoint).context
+    except jaxq.CheckpointError as error:
+        raise UsageError(f"{error}. transformers may run it: load it with torch_bridge.load_model") from error
+    tokenizer = Tokenizer(checkpoint)
     ids = tokenizer.prompt(prompt, system, chat=chat)
     capacity = capacity_for(len(ids) + max_new_tokens)
     if len(ids) + max_new_tokens > context:

@@ -3,6 +3,7 @@
 import json
 import types
 
+import jax.numpy as jnp
 import pytest
 import torch
 import transformers
@@ -61,3 +62,11 @@ def test_bad_input(arguments, message, jaxq_command, tiny_model):
     status, printed, errors = jaxq_command("generate", tiny_model, *arguments)
     assert (status, printed) == (2, "")
     assert message in errors
+
+
+def test_another_architecture_is_sent_to_transformers(jaxq_command, tmp_path):
+    jaxq.save({"wte.weight": jnp.ones((4, 4))}, tmp_path, config={"model_type": "gpt2"})
+    status, printed, errors = jaxq_command("generate", tmp_path, "hi")
+    assert (status, printed) == (2, "")
+    assert "its model_type is 'gpt2'" in errors
+    assert "torch_bridge.load_model" in errors
