@@ -54,7 +54,7 @@ def test_a_packed_model_is_exported(name, tmp_path):
 
 
 def in_transformers(folder, config=None):
-    config = config or transformers.CompressedTensorsConfig(run_compressed=False)
+    config = config or transformers.CompressedTensorsConfig(dequantize=True)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, quantization_config=config, output_loading_info=True
     )

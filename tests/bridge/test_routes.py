@@ -38,7 +38,7 @@ def packed_in(model):
 def in_transformers_alone(kind, folder):
     pytest.importorskip("compressed_tensors")
     return kind.from_pretrained(
-        folder, quantization_config=transformers.CompressedTensorsConfig(run_compressed=False)
+        folder, quantization_config=transformers.CompressedTensorsConfig(dequantize=True)
     ).float()
 
 

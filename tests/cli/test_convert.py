@@ -294,7 +294,7 @@ def test_transformers_finds_the_perplexity_that_eval_reports(name, jaxq_command,
     text = (ROOT / "jaxq/cli/sample.txt").read_text("utf-8")[:4000]
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path)(text)["input_ids"]
     ids = torch.tensor([ids[:256]])
-    decoded = transformers.CompressedTensorsConfig(run_compressed=False)
+    decoded = transformers.CompressedTensorsConfig(dequantize=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, dtype=torch.float32, quantization_config=decoded
     )
