@@ -16,7 +16,7 @@ from benchmarks.measurement import Row, randn, require
 
 ROUNDS = 7
 UNEVEN = "training experts, with half of the slots on two"
-_ERRORS = {None: 0.02, "fp8_block": 0.09}  # Of a result's norm.
+_ERRORS = {None: 0.02, "fp8_block": 0.09, "fp8_row": 0.09}  # Of a result's norm.
 
 
 class Case(NamedTuple):
@@ -35,8 +35,9 @@ class Case(NamedTuple):
 
 
 BF16, SMALL, LARGE = "training experts, bf16", "training small experts, fp8_block", "training large experts, fp8_block"
+BY_ROW = "training experts, fp8_row"
 CASES = (
-    Case(128, 768, 2048, 8, 8192, {None: BF16, "fp8_block": SMALL}),
+    Case(128, 768, 2048, 8, 8192, {None: BF16, "fp8_block": SMALL, "fp8_row": BY_ROW}),
     Case(32, 2048, 7168, 8, 16384, {"fp8_block": LARGE}),
 )
 

@@ -86,6 +86,7 @@ FASTEST_PEERS = [
         layer on `torch._grouped_mm` under `torch.compile`, which permutes rows by a gather in both passes.""",
         Line("training in bf16: {}", trained_experts.BF16),
         Line("training in `fp8_block`: {}", trained_experts.SMALL, trained_experts.LARGE),
+        Line("training in `fp8_row`: {}", trained_experts.BY_ROW),
     ),
     Table(
         "Attention",

@@ -67,7 +67,7 @@ def in_16_bits(
             (scores,) = wgmma.multiply(dtype, Product(band.kept[0], keys, at_once, width))
             scores = softmax.masked(scores, band.mask, band.row, k * at_once, problem.run)
 
-            top, total, sums = running.raised_to(softmax.top_of(scores, factor))
+            top, total, sums = running.raised_to(softmax.top_of(softmax.largest(scores), factor))
             powers = softmax.powers_of(scores, factor, top)
             total += softmax.own_sum(powers)
             ps = [wgmma.as_operand(softmax.rounded(powers, each) if each else powers, dtype) for each in formats]

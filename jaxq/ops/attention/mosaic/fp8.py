@@ -34,7 +34,7 @@ _FOUR_ONES = 0x38383838
 
 def attend(problem: Problem, codes: Fp8, sinks: jax.Array | None) -> jax.Array:
     width = problem.width
-    warpgroups, add_tiles = _LOOPS[width]
+    add_tiles = _overlapped if width <= 128 else _in_turn  # Wider sums leave no registers for two accumulators.
 
     def loads(inputs: PyTree, work: WorkTile, k: jax.Array, stage: list[Ref]) -> list[Load]:
         gmem, head = inputs[0], problem.kv_head(work.member)
@@ -52,7 +52,7 @@ def attend(problem: Problem, codes: Fp8, sinks: jax.Array | None) -> jax.Array:
 
     return sweep(
         name="attention_fp8",
-        scheduler=problem.over_queries(warpgroups, TILE),
+        scheduler=problem.over_queries(2, TILE),
         kept=[codes.q],
         inputs=(codes._replace(q=None), sinks),  # type: ignore[arg-type]
         out=problem.like_q,
@@ -97,7 +97,7 @@ class _Steps(NamedTuple):
         factor = self.q_factor * jnp.where(shared == 0, jnp.float32(1), shared)
         factor = jnp.maximum(factor, jnp.finfo(F32).tiny)  # A masked score times zero would be NaN.
         scores = softmax.masked(scores, self.band.mask, self.band.row, k * TILE, order.FOR_FP8)
-        return _Scores(scores, factor, softmax.top_of(scores, factor, _HEADROOM))
+        return _Scores(scores, factor, softmax.top_of(softmax.largest_by_bits(scores), factor, _HEADROOM))
 
     def start_part(self, k: jax.Array, powers: jax.Array, index: int = 0) -> list[jax.Array]:
         values, first = Matrix.among(self.band.pipeline.smem[1], self.band.stage(k)), index * self.columns
@@ -129,35 +129,29 @@ def _in_turn(steps: _Steps) -> Running:
 
 
 def _overlapped(steps: _Steps) -> Running:
-    """While a tile's scores are multiplied, the last but one is promoted. Then the last meets v, during the maxima."""
+    """A warpgroup works on a tile's softmax while the last tile's powers are multiplied by v."""
     first, stop = map(jnp.asarray, steps.band.turn.k_range)
 
-    def add_tile(k: jax.Array, carry: PyTree) -> PyTree:
-        running, powers, top, done = carry
-        started = steps.start_scores(k)
-        running, v_scale = _promoted(running, *done), steps.scale(k - 1, V_SCALE)
-        part = steps.start_part(k - 1, powers)
+    def finish_part(k: jax.Array, started: list[jax.Array], running: Running, top: jax.Array) -> Running:
+        v_scale = steps.scale(k, V_SCALE)
+        running = running.raised_to(top)  # Its branch also keeps ptxas from waiting before the softmax.
+        (part,) = wgmma.finish(started)
+        steps.band.release(k)
+        return _promoted(running, part, top, v_scale)
+
+    def add_tile(k: jax.Array, carry: tuple[Running, jax.Array, jax.Array]) -> tuple[Running, jax.Array, jax.Array]:
+        running, last, top = carry
+        started, part = steps.start_scores(k), steps.start_part(k - 1, last)
         scores = steps.finish_scores(k, started, pending=1)
-        running = running.raised_to(scores.top)  # Its branch keeps ptxas from waiting for the part any sooner.
-        done = wgmma.finish(part)[0], top, v_scale
-        steps.band.release(k - 1)
-        return running, scores.powers(), scores.top, done
+        powers = softmax.powers_of(*scores)
+        return finish_part(k - 1, part, running, top), wgmma.as_operand(powers, E4M3), scores.top
 
     def add_tiles() -> Running:
         scores = steps.finish_scores(first, steps.start_scores(first))
-        nothing = ptx.zeros((steps.columns + _BELOW) // 2), scores.top, jnp.float32(0)
-        carry = steps.empty()._replace(top=scores.top), scores.powers(), scores.top, nothing
-        running, powers, top, done = lax.fori_loop(first + 1, stop, add_tile, carry)
-        running, v_scale = _promoted(running, *done), steps.scale(stop - 1, V_SCALE)
-        (part,) = wgmma.finish(steps.start_part(stop - 1, powers))
-        steps.band.release(stop - 1)
-        return _promoted(running, part, top, v_scale)
+        running, last, top = lax.fori_loop(first + 1, stop, add_tile, (steps.empty(), scores.powers(), scores.top))
+        return finish_part(stop - 1, steps.start_part(stop - 1, last), running, top)
 
     return lax.cond(first < stop, add_tiles, steps.empty)
-
-
-# For each width, so many warpgroups and their loop. Overlapping takes registers for two accumulators beside the sums.
-_LOOPS = {64: (3, _in_turn), 128: (2, _overlapped), 256: (2, _in_turn)}
 
 
 def _promoted(running: Running, part: jax.Array, top: jax.Array, v_scale: jax.Array, index: int = 0) -> Running:

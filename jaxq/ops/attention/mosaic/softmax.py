@@ -1,6 +1,7 @@
 """The softmax's steps on an accumulator. A thread has two of its rows, so a value for each row is a fragment of two."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -85,9 +86,38 @@ def masked(scores: jax.Array, mask: Mask, first_query: jax.Array, first_key: jax
     return ptx.as_fragment(lax.cond(sees_all, lambda scores: scores, hide, scores))
 
 
-def top_of(scores: jax.Array, factor: jax.Array, headroom: int = 0) -> jax.Array:
+def largest(scores: jax.Array) -> jax.Array:
+    """Of each row."""
+    return over_the_quad(_maximum, _over_registers(_maximum, scores))
+
+
+def largest_by_bits(scores: jax.Array) -> jax.Array:
+    """The same. An integer maximum takes three values at once, but a row of negative scores needs a second pass."""
+
+    def reduced(op: str) -> str:
+        lines = []
+        for half in (0, 1):
+            first, second, *rest = (f"$scores[{i}]" for i in range(scores.size // THREADS) if i // 2 % 2 == half)
+            lines.append(f"{op} row{half}, {first}, {second};")
+            for a, b in zip(rest[::2], rest[1::2], strict=True):
+                lines.append(f"{op} other, {a}, {b}; {op} row{half}, row{half}, other;")
+        for distance, row in itertools.product((1, 2), ("row0", "row1")):
+            lines.append(f"shfl.sync.bfly.b32 other, {row}, {distance}, {WARP - 1}, -1; {op} {row}, {row}, other;")
+        return "\n".join(lines)
+
+    code = f"""
+    .reg .b32 row<2>, other; .reg .pred found;
+    {reduced("max.s32")}
+    mov.b32 $most[0], row0; mov.b32 $most[1], row1;
+    or.b32 other, row0, row1; setp.ge.s32 found, other, 0; vote.sync.all.pred found, found, -1; @found bra.uni done;
+    {reduced("min.u32")}
+    slct.b32.s32 $most[0], $most[0], row0, $most[0]; slct.b32.s32 $most[1], $most[1], row1, $most[1];
+    done:"""
+    return ptx.run(code, {"most": ptx.fragment_like(2, F32)}, scores=scores)[0]
+
+
+def top_of(largest: jax.Array, factor: jax.Array, headroom: int = 0) -> jax.Array:
     """The least whole number that no `score * factor - headroom` of a row exceeds."""
-    largest = over_the_quad(_maximum, _over_registers(_maximum, scores))
     code = f"fma.rp.f32 $0, $1, $2, {-headroom:.1f}; cvt.rpi.f32.f32 $0, $0; max.f32 $0, $0, {LEAST_TOP:.17e};"
     return ptx.elementwise(code, largest, factor)
 
