@@ -16,7 +16,7 @@ from jaxq.formats.minifloat import widen
 from jaxq.formats.primitives import PORTABLE, Primitives
 from jaxq.formats.qarray import Operand, QArray
 from jaxq.formats.typing import PyTree
-from jaxq.ops.matmul.ragged.rows import BLOCK, owners_of, take
+from jaxq.ops.matmul.ragged.rows import BLOCK, owners_of, owners_to_scatter, take
 from jaxq.ops.matmul.reference import decode, dot, epilogue_in_xla
 from jaxq.ops.quantize.reference import Outers, cast
 
@@ -78,21 +78,20 @@ def prepare_tile(
     *,
     reuses_codes: bool = True,
 ) -> Prepared:
-    def in_form(x: jax.Array, form: Formats | np.dtype, outer: Outers = (None, None)) -> PyTree:
+    def in_form(x: jax.Array, form: Formats | np.dtype, outer: Outers) -> PyTree:
         if not isinstance(form, tuple):
             return x.astype(form)
         first, second = (
             None if each is None else jnp.broadcast_to(each, (len(each), -(-length // BLOCK)))
             for each, length in zip(outer, x.shape[::-1], strict=True)
         )
-        return cast(x, (first, second), formats=form, measures=False, primitives=primitives, reuses_codes=reuses_codes)[
-            :2
-        ]
+        made = cast(x, (first, second), formats=form, measures=False, primitives=primitives, reuses_codes=reuses_codes)
+        return made[:2]
 
     made = step(primitives, *inputs)
     if step is not unchanged:  # Its values are approximate anyway, so a scale's reciprocal will do.
         primitives = dataclasses.replace(primitives, divide=jnp.divide, divide_by_scale=_by_reciprocal)
-    return made._replace(matrices=list(map(in_form, made.matrices, forms, *[outers] * bool(outers))))
+    return made._replace(matrices=list(map(in_form, made.matrices, forms, outers or [(None, None)] * len(forms))))
 
 
 def _by_reciprocal(x: jax.Array, scale: jax.Array, *, bounded: bool) -> jax.Array:
@@ -133,8 +132,7 @@ def weight_gradient(g: Operand, x: Operand, bounds: jax.Array, *, out_dtype: np.
     [blocks, K, 128] in blocks of 128x128, or with a scale for each row that all of an expert's blocks repeat.
     """
     g, x = (each if isinstance(each, QArray) else in_blocks(each).mT for each in (g, x))
-    blocks, experts = g.shape[0], len(bounds) - 1
-    owners = jnp.where(jnp.arange(blocks, dtype=jnp.int32) < bounds[-1], owners_of(bounds, blocks), experts)
+    owners, experts = owners_to_scatter(bounds, g.shape[0]), len(bounds) - 1
 
     def add_block(sums: jax.Array, own: tuple[jax.Array, Operand, Operand]) -> tuple[jax.Array, None]:
         return sums.at[own[0]].add(dot(_wide(own[1]), _wide(own[2])), mode="drop"), None

@@ -73,16 +73,19 @@ class Rows(NamedTuple):
 
     def amax_by_expert(self, of_blocks: jax.Array) -> jax.Array:
         """Each block gets its expert's. On the bits, a maximum keeps NaN."""
-        experts = len(self.bounds) - 1
-        owners = jnp.where(_count_to(len(of_blocks)) < self.bounds[-1], self.owners, experts)
-        bits = to_bits(of_blocks)
-        most = jnp.zeros_like(bits, shape=(experts, *bits.shape[1:])).at[owners].max(bits, mode="drop")
+        owners, bits = owners_to_scatter(self.bounds, len(of_blocks)), to_bits(of_blocks)
+        most = jnp.zeros_like(bits, shape=(len(self.bounds) - 1, *bits.shape[1:])).at[owners].max(bits, mode="drop")
         return from_bits(most[self.owners])
 
 
 def owners_of(bounds: jax.Array, blocks: int) -> jax.Array:
     """Each block's expert. Spare ones count as the last expert's."""
     return (bounds[None, 1:-1] <= _count_to(blocks)[:, None]).sum(1, jnp.int32)
+
+
+def owners_to_scatter(bounds: jax.Array, blocks: int) -> jax.Array:
+    """The same, but out of range for spare blocks, so that a scatter drops them."""
+    return jnp.where(_count_to(blocks) < bounds[-1], owners_of(bounds, blocks), len(bounds) - 1)
 
 
 def take(x: jax.Array, index: jax.Array, fill: int = 0) -> jax.Array:
