@@ -55,6 +55,25 @@ def test_a_cache_is_written_in_place_and_holds_what_jaxs_does(format, device):
     assert torch.equal(ours.key_parts[0][0], before.key_parts[0][0])
 
 
+def test_padding_need_not_fit_in_a_cache(device):
+    k, v = (randn(2, 7, 1, 64, device=device, seed=seed) for seed in range(2))
+    ours, jaxs = torch_bridge.KVCache.empty(2, 4, 1, 64, device=device), jaxq.KVCache.empty(2, 4, 1, 64)
+    for counts in [4, 1], [0, 2]:
+        ours.append(k, v, torch.tensor(counts, device=device))
+        jaxs = jaxs.append(to_numpy(k), to_numpy(v), counts)
+    assert ours.lengths.tolist() == [4, 3]
+    for pair in zip((*ours.key_parts, *ours.value_parts), (*jaxs.key_parts, *jaxs.value_parts), strict=True):
+        assert_same(*pair)
+
+    ours.lengths.zero_()
+    counts = torch.tensor([5, 4], device=device)
+    if device == "cpu":
+        with pytest.raises(RuntimeError, match="sequence 0 would have 5 tokens"):
+            ours.append(k, v, counts)
+    else:
+        assert ours.append(k, v, counts).overflowed.tolist() == [True, False]
+
+
 @pytest.mark.slow
 def test_a_growing_length_compiles_only_for_a_new_bucket(compiles):
     cache, x = torch_bridge.KVCache.empty(1, 64, 1, 16), randn(1, 16, 1, 16)

@@ -140,15 +140,17 @@ class KVCache:
     def append(self, k: Tensor, v: Tensor, counts: Tensor | None = None, *, backend: str | None = None) -> Self:
         """Writes `[batch, tokens, kv_heads, width]` after each sequence's own tokens, and returns this cache.
 
-        Tokens that do not fit raise on a CPU. On a GPU they are left out, and the sequence has `overflowed`.
+        Tokens that do not fit raise on a CPU. On a GPU they are left out, and the sequence has `overflowed`. With
+        `counts`, only that many of each sequence's tokens are real, and the padding after them need not fit.
         """
-        if (tokens := _tokens_of(k)) > self.capacity:
+        if (tokens := _tokens_of(k)) > self.capacity and counts is None:
             raise RuntimeError(
                 f"k has {tokens} tokens, but the cache's capacity is {self.capacity}; make a larger cache"
             )
         if tokens == _tokens_of(v):
-            v, _ = _padded(v, "counts", counts, most=self.capacity)
-            k, counts = _padded(k, "counts", counts, most=self.capacity)
+            most = self.capacity if tokens <= self.capacity else None
+            v, _ = _padded(v, "counts", counts, most=most)
+            k, counts = _padded(k, "counts", counts, most=most)
         places, parts, lengths = _stage(_fields(self), k, v, counts, backend=backend)
         if lengths.is_cpu and not torch.compiler.is_compiling() and lengths.max() > self.capacity:
             raise RuntimeError(
@@ -231,7 +233,8 @@ def _staged(fields: PyTree, k: jax.Array, v: jax.Array, counts: jax.Array | None
     cache = jaxq.KVCache(*fields)
     jax.eval_shape(cache.append, k, v, counts)  # It checks the arguments.
     tokens, lengths = k.shape[1], cache.lengths
-    places = (lengths[:, None] + jnp.arange(tokens, dtype=jnp.int32)[None]) % cache.capacity
+    k, v = k[:, : cache.capacity], v[:, : cache.capacity]  # No more can fit, and their places would repeat.
+    places = (lengths[:, None] + jnp.arange(k.shape[1], dtype=jnp.int32)[None]) % cache.capacity
     keys, values = jax.tree.map(
         lambda part: jnp.take_along_axis(part, places[:, None, :, None], 2, mode="clip"), fields[:2]
     )
