@@ -55,13 +55,11 @@ def transformers_objection(
 def objections(
     formats: Mapping[str, Format], wide: Collection[str], has_activations: Collection[str], notes: Notes, config: Json
 ) -> Iterator[str]:
-    """Each reader that would refuse or misread these modules, with the cure."""
+    """Each reader that may refuse or misread these modules, with the cure."""
     if objection := transformers_objection(formats, wide, notes, config):
         yield f"transformers' own reader {objection}: {_IN_JAXQ}"
-    elif (config.get("dtype") or config.get("torch_dtype")) in ("float32", "float16") and any(
-        format.element == E2M1 for format in formats.values()
-    ):
-        yield "transformers decodes 4-bit weights to bf16 whatever the model's type: pass dtype=torch.bfloat16"
+    else:
+        yield from _transformers_options(formats.values(), config)
     weight_only = {module: each for module, each in formats.items() if module not in has_activations}
     if any(each.element == E4M3 and _EXPERT.search(module) for module, each in weight_only.items()):
         yield "vLLM and SGLang refuse FP8 experts whose activations are not quantized: pass --activations dynamic"
@@ -92,6 +90,19 @@ def spelling_of_wide_experts(experts: str) -> str:
     """Engines ask about each expert's projections, under prefixes of their own."""
     from_layers = re.sub(r".*\.(?=layers\.\d+\.)", "", experts)
     return rf"re:(.*\.)?{re.escape(from_layers)}(\..*)?$"
+
+
+def _transformers_options(formats: Collection[Format], config: Json) -> Iterator[str]:
+    """What `from_pretrained` must be told, for a file that its own reader can take."""
+    # Only a model's code shows whether it touches `weight` before the first call has decoded it.
+    if "model_type" in config and any(format.codes_per_byte > 1 for format in formats):
+        yield (
+            "transformers without jaxq fails on some models with 4-bit weights, such as T5 and Gemma 3: "
+            "pass quantization_config=CompressedTensorsConfig(dequantize=True)"
+        )
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    if dtype in ("float32", "float16") and any(format.element == E2M1 for format in formats):
+        yield "transformers decodes 4-bit weights to bf16 whatever the model's type: pass dtype=torch.bfloat16"
 
 
 def _ends(module: str) -> Iterator[str]:

@@ -45,6 +45,13 @@ def test_there_and_back(jaxq_command, source, tmp_path):
     assert not (back.folder / "modeling.py").exists()
 
 
+@pytest.mark.parametrize(("format", "is_needed"), [("nvfp4", True), ("int4_1x32", True), ("fp8", False)])
+def test_the_summary_says_when_transformers_must_decode_as_it_loads(format, is_needed, jaxq_command, source, tmp_path):
+    (source / "config.json").write_text('{"model_type": "unlisted", "dtype": "bfloat16"}')
+    status, printed, _ = jaxq_command("convert", source, tmp_path / "out", "--format", format)
+    assert (status, "CompressedTensorsConfig(dequantize=True)" in printed) == (0, is_needed)
+
+
 def test_requantizing_starts_from_exact_values_and_drops_the_old_scheme(jaxq_command, tmp_path):
     tensors, settings, values = files.modelopt_nvfp4()
     files.write_folder(tmp_path / "source", tensors, settings)
