@@ -49,6 +49,7 @@ class Suite(NamedTuple):
 
     def run(self, commit: str) -> Record:
         """In a fresh process. Rows are printed as they come, so that those before a failure can be read."""
+        os.environ["JAXQ_CACHE"] = "off"  # Or what an earlier run compiled would shorten this one's waits.
         if self.gigabytes < WHOLE_GPU:
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         torch.manual_seed(0)
