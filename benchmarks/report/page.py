@@ -26,8 +26,8 @@ _METHOD = (
     """`python -m benchmarks` measures every suite and makes this page. Name some suites to measure only those, or pass
     `--render-only` to measure none. Each suite has a process of its own. With `--jobs`, several compile at once, and
     the others are stopped while one is timed. DeepGEMM, Marlin and triton_kernels are raced as vLLM 0.24.0 sets them
-    up, where it is installed. The JSON records each suite's commit and how long it took. For developers, the command
-    also prints the project's targets.""",
+    up, where it is installed. The JSON records each suite's commit and how long it took, and the table below shows any
+    `XLA_FLAGS` that were set. For developers, the command also prints the project's targets.""",
     f"""Ops and layers are timed on random inputs, after a check of their results. A time is the median of {ROUNDS}
     calls, or {trained_experts.ROUNDS} for experts in training, in which both sides take turns in one process. Calls
     rotate through copies of their inputs, or follow a read of 1 GiB, so that none finds its weights in the L2 cache.
