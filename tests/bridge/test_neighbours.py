@@ -142,6 +142,13 @@ def test_loading_with_a_layer_on_disk(source, tmp_path):
     assert_close(torch_bridge.load_model(tmp_path / "again"), outputs(model))
 
 
+def test_an_adapter_names_the_checkpoint_that_was_loaded(tmp_path):
+    peft = pytest.importorskip("peft")
+    torch_bridge.quantize_model(tiny("llama"), "fp8").save_pretrained(tmp_path)
+    model = peft.get_peft_model(torch_bridge.load_model(tmp_path), peft.LoraConfig(target_modules=["q_proj"]))
+    assert model.active_peft_config.base_model_name_or_path == model.config.name_or_path == str(tmp_path)
+
+
 def test_a_packed_mixture_is_pickled_and_generates():
     model = torch_bridge.quantize_model(tiny("qwen3_moe"), "fp8")
     twin = pickle.loads(pickle.dumps(model))

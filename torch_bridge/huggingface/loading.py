@@ -81,6 +81,7 @@ def load_model(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    model.name_or_path = model.config.name_or_path = os.fspath(path_or_hub_id)  # peft stores it as an adapter's base.
     report["mismatched_keys"] = [*report["mismatched_keys"], *_reshaped(model, empty)]
     _refuse_misfits(checkpoint, type(model).__name__, report)
     if decoded:
