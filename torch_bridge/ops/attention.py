@@ -148,9 +148,8 @@ class KVCache:
                 f"k has {tokens} tokens, but the cache's capacity is {self.capacity}; make a larger cache"
             )
         if tokens == _tokens_of(v):
-            most = self.capacity if tokens <= self.capacity else None
-            v, _ = _padded(v, "counts", counts, most=most)
-            k, counts = _padded(k, "counts", counts, most=most)
+            v, _ = _padded(v, "counts", counts)
+            k, counts = _padded(k, "counts", counts)
         places, parts, lengths = _stage(_fields(self), k, v, counts, backend=backend)
         if lengths.is_cpu and not torch.compiler.is_compiling() and lengths.max() > self.capacity:
             raise RuntimeError(
@@ -203,9 +202,7 @@ def _tokens_of(x: object) -> int:
     return x.shape[-3] if isinstance(x, Tensor) and x.ndim in (3, 4) else 0
 
 
-def _padded(
-    x: Tensor, name: str, lengths: Tensor | None, least: int = 1, most: int | None = None
-) -> tuple[Tensor, Tensor | None]:
+def _padded(x: Tensor, name: str, lengths: Tensor | None, least: int = 1) -> tuple[Tensor, Tensor | None]:
     """With its tokens' bucket filled up, and how many of each sequence's are real."""
     if not (tokens := _tokens_of(x)):
         return x, lengths
@@ -216,7 +213,7 @@ def _padded(
     refuse_out_of_range(name, lengths, 0, tokens)
     if lengths is not None and lengths.dtype == torch.int64:
         lengths = lengths.clamp(0, tokens).int()
-    size = tokens if torch.compiler.is_compiling() else min(max(bucket(tokens), least), most or 2**31)
+    size = tokens if torch.compiler.is_compiling() else max(bucket(tokens), least)
     if size == tokens:
         return x, lengths
     if lengths is None:
