@@ -7,7 +7,7 @@ import torch
 import jaxq
 import torch_bridge
 from tests.bridge.support import assert_same, randn
-from tests.support import normal
+from tests.support import normal, run_python
 
 
 @pytest.mark.parametrize(
@@ -57,3 +57,26 @@ def test_a_qarray_crosses_as_a_qtensor():
 def test_refusals(tensor, message):
     with pytest.raises(RuntimeError, match=message):
         torch_bridge.to_jax(tensor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["keep_the_gil()", "steps_at_exit.append(keep_the_gil)"], ids=["before", "during"])
+def test_python_exits_cleanly_when_xla_is_the_last_to_hold_a_tensor(ending, device):
+    """XLA's thread lets go of it before or during the `atexit` hooks, and is not given the GIL in passing."""
+    program = f"""
+import atexit, sys, time
+steps_at_exit = []
+atexit.register(lambda: [step() for step in steps_at_exit])  # The first to register runs last.
+import jax, torch, torch_bridge
+
+def keep_the_gil():
+    end = time.monotonic() + 1.5
+    while time.monotonic() < end:
+        pass
+
+sys.setswitchinterval(1000)
+power = jax.jit(lambda x: jax.lax.fori_loop(0, 500, lambda _, y: y @ x, x))
+power(torch_bridge.to_jax(torch.eye(256, device="{device}")))
+{ending}
+"""
+    assert run_python(program) == ""

@@ -9,6 +9,7 @@ import torch
 import jaxq
 from torch_bridge.runtime.devices import jax_device
 from torch_bridge.runtime.dtypes import to_jax_dtype
+from torch_bridge.runtime.loans import lend
 from torch_bridge.runtime.qtensor import QTensor, as_qarray, as_qtensor
 
 _CPU_ALIGNMENT, _CUDA_ALIGNMENT = 64, 256  # What XLA's kernels may assume of a buffer.
@@ -48,8 +49,9 @@ def to_jax(t: torch.Tensor | QTensor | jaxq.RotatedArray) -> jax.Array | jaxq.QA
         )
     if t.numel() == 0:
         return jax.device_put(np.empty(t.shape, dtype), device)
+    t = t.view(-1).view(t.shape)  # This resets the strides of axes of length 1.
     with torch.cuda.device(t.device if t.is_cuda else -1):
-        return jax.dlpack.from_dlpack(t.view(-1).view(t.shape))  # The views reset the strides of axes of length 1.
+        return jax.dlpack.from_dlpack(lend(t))
 
 
 @overload

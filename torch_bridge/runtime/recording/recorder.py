@@ -17,6 +17,7 @@ from torch import Tensor
 
 from jaxq.runtime import private_jax
 from torch_bridge.runtime.dtypes import to_torch_dtype
+from torch_bridge.runtime.loans import lend
 from torch_bridge.runtime.program import Aval
 from torch_bridge.runtime.recording import marker
 from torch_bridge.runtime.recording.graph import Step, check, read_steps
@@ -111,7 +112,7 @@ def _copy(sample: Tensor, like: Aval) -> jax.Array:
     data = sample.new_zeros(like.size * like.dtype.itemsize + 1, dtype=torch.uint8)[:-1]
     data[: sample.nbytes].copy_(as_bytes(sample))
     copy = data.view(to_torch_dtype(like.dtype)).view(like.shape)
-    return private_jax.from_dlpack(torch.utils.dlpack.to_dlpack(copy), own_device(sample.device))
+    return private_jax.from_dlpack(torch.utils.dlpack.to_dlpack(lend(copy)), own_device(sample.device))
 
 
 def _capture(
