@@ -256,10 +256,11 @@ def test_the_order_of_imports_does_not_matter(imports, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["afmoe_packed", "afmoe_trained", "afmoe_loaded"])
+@pytest.mark.parametrize("release", ["bf41fc1", "0.2.0"])
 @pytest.mark.slow
-def test_states_from_the_first_release_load_whole(name, tmp_path):
-    """It converted routers, and left experts wide."""
-    state, want = torch.load(pathlib.Path(__file__).parents[1] / "releases/bf41fc1/mixture.pt")[name]
+def test_states_from_each_release_load_whole(name, release, tmp_path):
+    """The first converted routers, and left experts wide."""
+    state, want = torch.load(pathlib.Path(__file__).parents[1] / "releases" / release / "mixture.pt")[name]
     convert = {
         "afmoe_packed": functools.partial(torch_bridge.quantize_model, format="nvfp4"),
         "afmoe_trained": functools.partial(torch_bridge.train_model, recipe="fp8_delayed"),

@@ -1,4 +1,4 @@
-"""Stores small objects as a user would. With a release on the path: `python store.py FOLDER`."""
+"""Stores small objects as a user would. From the root of a release: `python -m tests.releases.store FOLDER`."""
 
 import functools
 import pathlib
@@ -81,7 +81,7 @@ def torch_objects():
 
 
 def mixture_states():
-    """Each with its logits. `tests` must be on the path too."""
+    """Each with its logits."""
     from tests.bridge.architectures import outputs, tiny
 
     with tempfile.TemporaryDirectory() as folder:
@@ -104,6 +104,29 @@ def mixture_states():
     }
 
 
+def mlp(params, x):
+    return jax.nn.gelu(x @ params["up"]) @ params["down"]
+
+
+def inference_objects():
+    """Each with an input, and its output."""
+    from tests.models.families import saved
+
+    x, up, down = jax.random.normal(jax.random.key(0), (3, 32, 32)) / 4
+    params = jaxq.quantize_params(mlp, {"up": up, "down": down}, x, format={"up": "mxfp6", "down": "nvfp4"})
+    q, k, v = jax.random.normal(jax.random.key(1), (3, 1, 2, 1, 64), jnp.bfloat16)
+    cache = jaxq.KVCache.empty(batch=1, capacity=4, kv_heads=1, width=64, format="nvfp4").centred_on(k).append(k, v)
+    with tempfile.TemporaryDirectory() as folder:
+        saved(folder, "gpt_oss", num_hidden_layers=1)
+        decoder, tokens = jaxq.models.load(folder, format="mxfp4", dtype=jnp.float32), jnp.int32([[1, 2, 3]])
+    return {
+        "params": (params, x, jaxq.autocast(mlp)(params, x)),
+        "cache": (cache, q, jaxq.cached_attention(q, cache)),
+        "decoder": (decoder, tokens, decoder.extend(decoder.empty_caches(1, 4), tokens)[0]),
+        "functions": functions_of(jaxq.calibration, jaxq.models, jaxq.plan),
+    }
+
+
 def functions_of(*modules):
     """A model may hold one as an attribute."""
     named = {(module.__name__, name): getattr(module, name) for module in modules for name in module.__all__}
@@ -115,6 +138,7 @@ if __name__ == "__main__":
     (folder / "jax.pickle").write_bytes(pickle.dumps(jax_objects()))
     (folder / "nnx.pickle").write_bytes(pickle.dumps(nnx_objects()))
     (folder / "attention.pickle").write_bytes(pickle.dumps(attention_states()))
+    (folder / "inference.pickle").write_bytes(pickle.dumps(inference_objects()))
     torch.save(torch_objects(), folder / "torch.pt")
     torch.save(mixture_states(), folder / "mixture.pt")
     torch.save(torch_bridge.quantize_rotated(torch.eye(32)), folder / "rotated.pt")
