@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 # Why a module stays wide by default, by patterns of the end of its name.
 SENSITIVE = {
-    "a head": ("*head", "lm_head.*", "classifier", "score", "unembed*"),
+    "a head": (
+        *("*head", "lm_head.*", "unembed*"),
+        *("classifier", "pre_classifier", "classifier.dense", "classifier.linear*", "classifier.out_proj"),
+        *("classification_head.*", "score", "score.out_proj", "logits_proj", "qa_outputs", "qa_outputs.*"),
+    ),
     "a router": ("gate", "gate.*", "router", "router.*", "shared_expert_gate"),
     "engines need it wide": ("indexer.weights_proj", "eh_proj"),
 }

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import torch_bridge
@@ -47,6 +48,15 @@ def test_lora_is_added_trained_saved_and_merged(name, conversion, tmp_path):
         merged.save_pretrained(tmp_path / "merged")
         assert_close(type(merged).from_pretrained(tmp_path / "merged"), want, 1e-4)
         assert packed_in(convert(merged)) == packed_in(convert(tiny(name)))
+
+
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "bart", "funnel", "xlnet"])
+@pytest.mark.parametrize("task", ["SequenceClassification", "QuestionAnswering"])
+def test_a_tasks_head_stays_wide_so_that_it_can_be_trained(family, task):
+    with torch.device("meta"):
+        model = getattr(transformers, f"AutoModelFor{task}").from_config(transformers.AutoConfig.for_model(family))
+    packed = {name.partition(".")[0] for name in torch_bridge.plan_model(model, "fp8").formats}
+    assert packed - {"sequence_summary"} == {model.base_model_prefix}  # That is XLNet's pooler.
 
 
 @pytest.mark.parametrize(
