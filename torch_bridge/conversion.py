@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from torch import nn
@@ -38,6 +38,7 @@ def plan_model(model: nn.Module, format: jaxq.plan.Formats, *, skip: Iterable[st
         print(torch_bridge.plan_model(torch.nn.Sequential(torch.nn.Linear(32, 8)), "nvfp4"))
         ```
     """
+    _require_module(model)
     with as_runtime_errors():
         return jaxq.plan.make_plan(weights_of(model), format, skip=skip)
 
@@ -197,6 +198,11 @@ def _batches(model: nn.Module, calibration: Iterable[Batch] | str) -> list[Batch
     return list(sample_batches(model)) if calibration == "gptq" else []
 
 
+def _require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass an nn.Module, such as from_pretrained returns")
+
+
 def _plan(
     model: nn.Module,
     format: jaxq.plan.Formats,
@@ -207,6 +213,7 @@ def _plan(
 
     `objection` tells why a module of stacked experts must stay as it is.
     """
+    _require_module(model)
     fsdp.reshard(model)
     weights = [
         dataclasses.replace(each, obstacle=objection(model.get_submodule(each.name.rpartition(".")[0])))
@@ -219,6 +226,8 @@ def _plan(
         plan = jaxq.plan.make_plan(weights, format, skip=skip)
         has_default = skip is None and isinstance(format, str | jaxq.Format)
         widest = jaxq.plan.make_plan(weights, format, skip="lm_head") if has_default else plan
+    if not widest.formats and isinstance(format, Mapping) and any(each.is_product for each in weights):
+        raise RuntimeError(f"nothing in {type(model).__name__} would be quantized:\n{plan}")
     if not widest.formats:
         skipped = ["lm_head"] if skip is None else skip
         raise RuntimeError(

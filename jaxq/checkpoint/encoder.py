@@ -121,7 +121,10 @@ class Encoder:
 
     def _plain(self, name: str, value: object) -> Tensors:
         if not isinstance(value, jax.Array | np.ndarray | np.generic):
-            raise TypeError(f"{name} is a {type(value).__name__}; pass a JAX or NumPy array, or a QArray")
+            raise TypeError(
+                f"{name} is a {type(value).__name__}; pass a JAX or NumPy array, or a QArray, "
+                "as torch_bridge.export gives for a torch model"
+            )
         if name.endswith(".weight") and value.ndim == 2:
             self._unquantized.append(name.removesuffix(".weight"))
         if value.ndim == 3 and (place := stack_of(name)):

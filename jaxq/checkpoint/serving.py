@@ -94,14 +94,17 @@ def spelling_of_wide_experts(experts: str) -> str:
 
 def _transformers_options(formats: Collection[Format], config: Json) -> Iterator[str]:
     """What `from_pretrained` must be told, for a file that its own reader can take."""
+    if "model_type" not in config:
+        return
     # Only a model's code shows whether it touches `weight` before the first call has decoded it.
-    if "model_type" in config and any(format.codes_per_byte > 1 for format in formats):
+    if any(format.codes_per_byte > 1 for format in formats):
         yield (
             "transformers without jaxq fails on some models with 4-bit weights, such as T5 and Gemma 3: "
-            "pass quantization_config=CompressedTensorsConfig(dequantize=True)"
+            "pass quantization_config=CompressedTensorsConfig(dequantize=True), and if that fails too, "
+            "use torch_bridge.load_model"
         )
     dtype = config.get("dtype") or config.get("torch_dtype")
-    if dtype in ("float32", "float16") and any(format.element == E2M1 for format in formats):
+    if dtype != "bfloat16" and any(format.element == E2M1 for format in formats):
         yield "transformers decodes 4-bit weights to bf16 whatever the model's type: pass dtype=torch.bfloat16"
 
 

@@ -73,6 +73,11 @@ def test_an_error_names_the_layer_and_changes_nothing():
         torch_bridge.quantize_model(model, "fp8", act_format="int8")
     with pytest.raises(RuntimeError, match=r"no nn\.Linear to convert outside skip=\[\]"):
         torch_bridge.quantize_model(model[0], "fp8", skip=[])
+    with pytest.raises(RuntimeError, match="no pattern matches it"), pytest.warns(match="matches no module"):
+        torch_bridge.quantize_model(model, {"q_proj": "fp8"})
+    for convert in (torch_bridge.plan_model, torch_bridge.quantize_model, torch_bridge.train_model):
+        with pytest.raises(TypeError, match="model is a str"):
+            convert("a/name", "fp8")
 
 
 def test_layers_take_names_and_a_scale_of_any_type():

@@ -52,6 +52,13 @@ def test_the_summary_says_when_transformers_must_decode_as_it_loads(format, is_n
     assert (status, "CompressedTensorsConfig(dequantize=True)" in printed) == (0, is_needed)
 
 
+@pytest.mark.parametrize("config", [{}, {"torch_dtype": "float16"}, {"dtype": "bfloat16"}])
+def test_the_summary_asks_for_bf16_unless_the_config_does(config, jaxq_command, source, tmp_path):
+    (source / "config.json").write_text(json.dumps({"model_type": "unlisted", **config}))
+    status, printed, _ = jaxq_command("convert", source, tmp_path / "out", "--format", "nvfp4")
+    assert (status, "dtype=torch.bfloat16" in printed) == (0, "dtype" not in config)
+
+
 def test_requantizing_starts_from_exact_values_and_drops_the_old_scheme(jaxq_command, tmp_path):
     tensors, settings, values = files.modelopt_nvfp4()
     files.write_folder(tmp_path / "source", tensors, settings)
