@@ -1,5 +1,6 @@
 """A program compiled for one device and one set of shapes: recorded launches where they can be had, else DLPack."""
 
+import functools
 import math
 import warnings
 import weakref
@@ -65,11 +66,10 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Tensor], output_shapes: Sequence[Shape]) -> list[Tensor]:
         """Only the bytes of the plain inputs count, with zeros if they are short. Outputs are cut to their shapes."""
-        device = self._device
         outputs = [
-            torch.empty(size=wanted, dtype=dtype, device=device)  # By name, it is parsed sooner.
+            self._empty(wanted, dtype)
             if wanted == shape or math.prod(wanted) == size
-            else torch.empty(shape, dtype=dtype, device=device).resize_(wanted)  # It keeps the larger storage.
+            else self._empty(shape, dtype).resize_(wanted)  # It keeps the larger storage.
             for (shape, size, dtype), wanted in zip(self._outputs, output_shapes, strict=True)
         ]
         if self._recording is not None:
@@ -85,7 +85,7 @@ class Executable:
         recording, last = self._recording, [t.data_ptr() for t in extents]
         if recording is None or [t.numel() for t in (*inputs, *extents)] != [a.size for a in self._inputs]:
             return None
-        [(_, size, dtype)], strides = self._outputs, torch.empty(output_shape, device="meta").stride()
+        [(_, size, dtype)], strides = self._outputs, _strides(output_shape)
 
         def call(addresses: list[int]) -> Tensor | None:
             if not recording.is_current():
@@ -95,6 +95,11 @@ class Executable:
             return output
 
         return call if size == math.prod(output_shape) else None
+
+    def _empty(self, shape: Shape, dtype: torch.dtype) -> Tensor:
+        if self._recording is not None and private.current_device() == self._device.index:
+            return private.empty_on_current_gpu(shape, _strides(shape), dtype)
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _device_to_record_on(self) -> jax.Device | None:
         if self._device.type != "cuda" or self._is_capturing():
@@ -149,6 +154,11 @@ class Executable:
     def _is_capturing(self) -> bool:
         with torch.cuda.device(self._device):
             return torch.cuda.is_current_stream_capturing()
+
+
+@functools.lru_cache(4096)
+def _strides(shape: Shape) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 def _padded(t: Tensor, size: int) -> Tensor:
