@@ -1,6 +1,7 @@
 """`fit`, for one weight and for many."""
 
 import contextlib
+import functools
 import warnings
 
 import jax
@@ -101,13 +102,13 @@ def _checked_fit(
     nearest = quantize(w, format, scale=scale)
     if not w.size:
         return nearest, None
-    operands = lax.stop_gradient(w), nearest, hessian
-    run = _untuned_fit if all(map(arguments.is_visible, jax.tree.leaves(operands))) else _nested_fit
-    q, used_gptq = run(*operands, is_scale_fixed=scale is not None and format.per_tensor)
+    q, used_gptq = _fit(lax.stop_gradient(w), nearest, hessian, is_scale_fixed=scale is not None and format.per_tensor)
     is_known = hessian is not None and arguments.is_visible(used_gptq)
     return q, _shortfall(w, jnp.asarray(hessian), bool(used_gptq)) if is_known else None
 
 
+# XLA's autotuner is a third of its compile on a GPU, but halves the time of a large weight, so it stays on.
+@functools.partial(jax.jit, static_argnames="is_scale_fixed")
 def _fit(w: jax.Array, nearest: QArray, hessian: jax.Array | None, *, is_scale_fixed: bool) -> tuple[QArray, jax.Array]:
     w, grid = widen(w), Grid.around(nearest)
     grid = Grid(nearest, grid.candidates[:1]) if is_scale_fixed else grid
@@ -127,11 +128,6 @@ def _fit(w: jax.Array, nearest: QArray, hessian: jax.Array | None, *, is_scale_f
 
     is_usable = gptq.is_regular(moments) & jnp.isfinite(w).all()
     return lax.cond(is_usable, corrected, searched), is_usable
-
-
-# XLA's autotuner costs more than it saves here, but only an outermost `jit` takes options.
-_untuned_fit = jax.jit(_fit, static_argnames="is_scale_fixed", compiler_options={"xla_gpu_autotune_level": 0})
-_nested_fit = jax.jit(_fit, static_argnames="is_scale_fixed")
 
 
 def _shortfall(w: jax.Array, hessian: jax.Array, used_gptq: bool) -> str | None:
